@@ -1,0 +1,1 @@
+"""The HTTP service: routes, the stream relay and housekeeping."""

@@ -1,0 +1,1 @@
+"""Tokenspool runs language models from a durable queue."""

@@ -1,0 +1,51 @@
+"""The one event model: what a job's stream carries."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.outputs import FinishReason, TokenLogprob
+
+EventType = Literal["started", "token", "done"]
+
+
+class QueuedEvent(Frozen):
+    position: int | None = None
+
+
+class StartedEvent(Frozen):
+    attempt: int
+    worker: str
+
+
+class FunctionDelta(Frozen):
+    name: str | None = None
+    arguments: str = ""
+
+
+class ToolCallDelta(Frozen):
+    """A call's first delta has `id`, `type` and the name; later ones add only arguments."""
+
+    index: int
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: FunctionDelta
+
+
+class TokenEvent(Frozen):
+    """What one choice gained. Its last event has `finish_reason`."""
+
+    index: int
+    text: str
+    reasoning: str | None = None
+    tool_calls: list[ToolCallDelta] | None = None
+    logprobs: list[TokenLogprob] | None = None
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LoggedTokens:
+    """A token event with the ids that it accounts for. Replaying the ids rebuilds a choice on another worker."""
+
+    event: TokenEvent
+    token_ids: tuple[int, ...]

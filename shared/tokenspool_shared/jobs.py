@@ -1,0 +1,80 @@
+"""A job as its owner sees it."""
+
+from typing import Any, Literal
+
+from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.requests import Priority
+
+Status = Literal["queued", "running", "completed", "failed", "cancelled", "expired"]
+STATUSES: tuple[Status, ...] = ("queued", "running", "completed", "failed", "cancelled", "expired")
+ACTIVE: tuple[Status, ...] = ("queued", "running")
+
+
+class Usage(Frozen):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    total_tokens: int = 0
+
+
+class Timings(Frozen):
+    """`first_token_s` counts from submit, and `prompt_s` from the first start."""
+
+    queued_s: float | None = None
+    prompt_s: float | None = None
+    first_token_s: float | None = None
+    tokens_per_s: float | None = None
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class JobError(Frozen):
+    code: str
+    message: str
+
+
+class Milestone(Frozen):
+    """A step of a job's life. `event` is `queued`, `started`, `failed_over`, `handed_over` or the final status."""
+
+    at: float
+    event: str
+    worker: str | None = None
+
+
+class Delivery(Frozen):
+    """How far a webhook got."""
+
+    url: str
+    status: Literal["pending", "delivered", "failed"] = "pending"
+    attempts: int = 0
+    last_error: str | None = None
+    next_attempt_at: float | None = None
+
+
+class Job(Frozen):
+    """`position` is 1 for the job that starts next. `text` is the first choice's, up to `last_event_id`."""
+
+    id: str
+    object: Literal["job"] = "job"
+    model: str
+    status: Status
+    priority: Priority
+    created_at: float
+    finished_at: float | None = None
+    position: int | None = None
+    attempt: int = 0
+    worker: str | None = None
+    text: str = ""
+    last_event_id: int = 0
+    result: dict[str, Any] | None = None
+    error: JobError | None = None
+    usage: Usage = Usage()
+    timings: Timings = Timings()
+    timeline: list[Milestone] = []
+    webhook: Delivery | None = None
+    stream_url: str
+    metadata: dict[str, str] = {}
+
+    @property
+    def finished(self) -> bool:
+        return self.status not in ACTIVE

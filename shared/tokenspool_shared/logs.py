@@ -1,0 +1,57 @@
+"""Structured logs. Fields given as `extra`, such as `job_id`, become keys of the record."""
+
+import json
+import logging
+import sys
+from datetime import UTC, datetime
+from logging.handlers import RotatingFileHandler
+
+from tokenspool_shared.errors import StartError
+from tokenspool_shared.settings.logs import LogSettings
+
+_BUILT_IN = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime", "color_message", "data"}
+# These libraries log each request or task at INFO, with URLs that may hold tokens.
+_CHATTY = ("celery", "kombu", "httpx", "httpcore", "urllib3", "uvicorn.access")
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    return {key: value for key, value in vars(record).items() if key not in _BUILT_IN}
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(_fields(record) | entry, default=str)
+
+
+class TextFormatter(logging.Formatter):
+    """Control characters are escaped, so that no value can forge a line or drive the terminal."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {key}={value}" for key, value in _fields(record).items())
+        text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in record.message + fields)
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():7} {text}"
+
+
+def configure_logging(settings: LogSettings) -> None:
+    as_text = settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    handlers[0].setFormatter(TextFormatter() if as_text else JsonFormatter())
+    if settings.log_file:
+        size = int(settings.log_file_mb * 2**20)
+        try:
+            settings.log_file.parent.mkdir(parents=True, exist_ok=True)
+            handlers.append(RotatingFileHandler(settings.log_file, "a", size, settings.log_file_count, "utf-8"))
+        except OSError as error:
+            raise StartError(f"Cannot write log_file {settings.log_file}: {error.strerror}.") from error
+        handlers[1].setFormatter(JsonFormatter())
+    logging.basicConfig(level=settings.log_level.upper(), handlers=handlers, force=True)
+    for name in _CHATTY:
+        logging.getLogger(name).setLevel(logging.WARNING)

@@ -1,0 +1,57 @@
+"""What is known about a served model."""
+
+from typing import Any, Literal
+
+from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.requests import Kind, Sampling
+
+# "resume_grammar" and "resume_penalties": the engine restores that state from replayed output ids.
+Capability = Literal[
+    "logprobs",
+    "prompt_logprobs",
+    "logit_bias",
+    "min_p",
+    "json_schema",
+    "regex",
+    "choice",
+    "resume_grammar",
+    "resume_penalties",
+]
+
+
+class ModelInfo(Frozen):
+    """A loaded model. A job continues on another worker only where `fingerprint` is the same."""
+
+    kind: Kind
+    engine: str
+    fingerprint: str
+    context: int
+    vocab_size: int
+    capabilities: frozenset[str] = frozenset()
+    engine_sampling: frozenset[str] = frozenset()
+    architecture: str | None = None
+    parameters: int | None = None
+    layers: int | None = None
+    hidden_size: int | None = None
+    dtype: str | None = None
+    quantization: str | None = None
+    device: str | None = None
+    weights_bytes: int | None = None
+    cache_bytes: int | None = None
+    kernels: str | None = None
+    speculation: str | None = None
+
+
+class EngineLoad(Frozen):
+    """How busy an engine is. While `full`, its worker is sent no more jobs."""
+
+    tokens_in_flight: int = 0
+    cache_use: float = 0
+    full: bool = False
+
+
+class ModelConfig(Frozen):
+    """What an operator stored for a model: sampling defaults, and load options that override a worker's flags."""
+
+    defaults: Sampling = Sampling()
+    load: dict[str, Any] = {}

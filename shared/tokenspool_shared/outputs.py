@@ -1,0 +1,66 @@
+"""What a completed job produced, in no protocol's spelling."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from tokenspool_shared.frozen import Frozen
+
+# "stop" is an end token, and "stop_string" one of the request's stop strings.
+FinishReason = Literal["stop", "stop_string", "length", "tool_calls"]
+
+
+class Alternative(Frozen):
+    id: int
+    token: str
+    bytes: list[int]
+    logprob: float
+
+
+class TokenLogprob(Frozen):
+    """One token and its likeliest rivals. Only the first token of an echoed prompt has no `logprob`."""
+
+    id: int
+    token: str
+    bytes: list[int]
+    logprob: float | None = None
+    special: bool = False
+    top_logprobs: list[Alternative] = []
+
+
+class ToolCall(Frozen):
+    id: str
+    name: str
+    arguments: str
+
+
+class Choice(Frozen):
+    """One answer. With `echo`, `text` and `logprobs` begin with the prompt's; `tokens` counts generated ones."""
+
+    index: int
+    text: str = ""
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = []
+    logprobs: list[TokenLogprob] | None = None
+    finish_reason: FinishReason
+    tokens: int = 0
+
+
+class Generated(Frozen):
+    kind: Literal["generate"] = "generate"
+    choices: list[Choice]
+    seed: int
+
+
+class Embedded(Frozen):
+    kind: Literal["embed"] = "embed"
+    vectors: list[str] = Field(description="Little-endian float32, in base64.")
+
+
+class Reranked(Frozen):
+    kind: Literal["rerank"] = "rerank"
+    scores: list[float]
+
+
+Output = Generated | Embedded | Reranked
+OUTPUT: TypeAdapter[Output] = TypeAdapter(Annotated[Output, Field(discriminator="kind")])

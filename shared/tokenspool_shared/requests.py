@@ -1,0 +1,95 @@
+"""The one request model. Every protocol translates to it, and workers read nothing else."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+
+from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.outputs import ToolCall
+
+Kind = Literal["generate", "embed", "rerank"]
+Priority = Literal["high", "normal", "batch"]
+PRIORITIES: tuple[Priority, ...] = ("high", "normal", "batch")
+Prompt = str | list[int]
+
+
+class Message(Frozen):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class Sampling(Frozen):
+    """How to pick tokens. An absent field takes the model's stored default, or else the neutral value."""
+
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, gt=0, le=100)
+    max_tokens: int | None = Field(None, ge=0, lt=2**31)
+    ignore_eos: bool | None = None
+    logit_bias: dict[int, float] | None = None
+    engine_sampling: dict[str, float] | None = Field(
+        None, description="Sampling options that only some engines have, such as `typical_p` or `mirostat`."
+    )
+
+
+class Grammar(Frozen):
+    """The shape that the output must have. Exactly one field is set; `json_schema={}` admits any JSON value."""
+
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+
+
+class Tool(Frozen):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class GenerateRequest(Frozen):
+    """A conversation (`messages`) or plain `prompts`. Choice `j` of prompt `i` has the index `i * n + j`."""
+
+    kind: Literal["generate"] = "generate"
+    messages: list[Message] | None = None
+    prompts: list[Prompt] | None = None
+    suffix: str | None = None
+    n: int = 1
+    best_of: int | None = None
+    seed: int
+    sampling: Sampling = Sampling()
+    stop: list[str] = []
+    echo: bool = False
+    logprobs: int | None = Field(None, description="How many alternatives go with each token's log-probability.")
+    grammar: Grammar | None = None
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = Field(None, description="With `tool_choice='required'`, the one tool to call.")
+    parallel_tool_calls: bool = True
+    template_kwargs: dict[str, Any] = {}
+    truncate_keep: int | None = Field(None, description="Fit a long prompt by keeping this many tokens and its end.")
+    prompt_limit: int | None = Field(None, description="Keep only the last so many tokens of the prompt.")
+
+
+class EmbedRequest(Frozen):
+    kind: Literal["embed"] = "embed"
+    inputs: list[Prompt]
+    dimensions: int | None = None
+    truncate: bool = False
+
+
+class RerankRequest(Frozen):
+    kind: Literal["rerank"] = "rerank"
+    query: str
+    documents: list[str]
+
+
+JobRequest = GenerateRequest | EmbedRequest | RerankRequest
+JOB_REQUEST: TypeAdapter[JobRequest] = TypeAdapter(Annotated[JobRequest, Field(discriminator="kind")])

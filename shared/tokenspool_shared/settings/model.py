@@ -1,0 +1,71 @@
+"""Which model a worker loads, and how."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+from pydantic_settings import NoDecode
+
+from tokenspool_shared.settings.base import Settings
+
+
+def _key_values(value: Any) -> Any:
+    """Read `KEY=VALUE` flags or one JSON object. A value is JSON where it parses, and text otherwise."""
+    if isinstance(value, str):
+        return json.loads(value) if value.lstrip().startswith("{") else _key_values([value])
+    if not isinstance(value, list):
+        return value
+    options = {}
+    for pair in value:
+        key, equals, text = str(pair).partition("=")
+        if not equals or not key:
+            raise ValueError(f"{pair!r} is not of the form KEY=VALUE")
+        try:
+            options[key] = json.loads(text)
+        except ValueError:
+            options[key] = text
+    return options
+
+
+class ModelSettings(Settings):
+    model: str = Field("", description="A Hub id, a folder, a GGUF file or the name of a profile.")
+    served_name: str | None = Field(None, description="The name that requests use. By default, `model`.")
+    revision: str | None = Field(None, description="A branch, tag or commit on the Hub.")
+    models_dir: Path | None = Field(None, description="Where models are kept, in the Hub's cache layout.")
+    offline: bool = Field(False, description="Use only models that are already on disk.")
+    trust_remote_code: bool = Field(False, description="Allow a model to run the Python code that it ships.")
+    engine: str = Field(
+        "auto", description="`auto`, `transformers`, `vllm`, `exllamav2`, `llama-server`, or `module:function`."
+    )
+    slots: int = Field(32, ge=1, le=1024, description="How many jobs run at once.")
+    device: str = Field("auto", description="`auto`, `cpu`, `cuda` or `cuda:N`.")
+    threads: int | None = Field(None, ge=1, description="CPU threads for the model. By default, one a core.")
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
+        "auto", description="The weights' type. `auto` keeps the checkpoint's precision."
+    )
+    quantize: str | None = Field(None, description="`METHOD:LEVEL`, such as `bitsandbytes:4`.")
+    context: int | None = Field(None, ge=8, description="The most tokens in a sequence. By default, the model's.")
+    kv_cache_mb: int | None = Field(None, ge=1, description="The KV cache's budget. By default, fitted to the device.")
+    step_tokens: int | None = Field(None, ge=1, description="The most tokens computed in one step.")
+    prefix_cache: bool = Field(True, description="Reuse the KV cache of prompts that begin alike.")
+    kernels: Literal["auto", "native", "fbgemm", "plain"] = Field(
+        "auto", description="CPU kernels of the `transformers` engine. `auto` probes them at start."
+    )
+    speculation: Literal["auto", "ngram", "draft", "off"] = Field("auto", description="How tokens are drafted.")
+    draft_model: str | None = Field(None, description="A small model with the same vocabulary, to draft tokens.")
+    draft_tokens: int | None = Field(None, ge=1, le=32, description="A fixed draft length. By default, it adapts.")
+    draft_confidence: float | None = Field(
+        None, ge=0, le=1, description="Stop drafting below this confidence of the draft model. By default, it adapts."
+    )
+    chat_template: str | None = Field(None, description="A built-in template's name, or a Jinja file.")
+    llama_server: Path | None = Field(None, description="The `llama-server` program. By default, found on PATH.")
+    install_llama_server: bool = Field(False, description="Install conda-forge's llama.cpp where none is found.")
+    engine_option: Annotated[dict[str, Any], NoDecode, BeforeValidator(_key_values)] = Field(
+        {}, description="`KEY=VALUE` for the engine's own library. May be repeated."
+    )
+    profiles: dict[str, dict[str, Any]] = Field({}, description="Named sets of these settings, in the TOML file.")
+
+    @property
+    def public_name(self) -> str:
+        return self.served_name or self.model

@@ -1,0 +1,24 @@
+"""Everything that `tokenspool worker` reads."""
+
+import socket
+
+from pydantic import Field
+
+from tokenspool_shared.settings.logs import LogSettings
+from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_shared.settings.store import StoreSettings
+
+
+class WorkerSettings(LogSettings, StoreSettings, ModelSettings):
+    name: str = Field(
+        default_factory=socket.gethostname, min_length=1, description="The worker's name. By default, the host's."
+    )
+    reserved_slots: int | None = Field(
+        None, ge=0, description="Slots that `batch` jobs never fill. By default one in sixteen, from 1 to 4."
+    )
+    stall_timeout: float = Field(
+        120, gt=0, description="Seconds without progress after which the engine counts as hung and the worker exits."
+    )
+    grace_period: float = Field(10, gt=0, description="Seconds within which a process exits after SIGTERM.")
+    health_host: str = Field("127.0.0.1", description="The address of the worker's `/health` and `/ready`.")
+    health_port: int = Field(0, ge=0, le=65535, description="Their port. 0 picks a free one.")

@@ -1,0 +1,48 @@
+"""What a worker reports about itself, and what it can be told."""
+
+from typing import Any, Literal
+
+from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.models import EngineLoad, ModelInfo
+
+WorkerState = Literal["loading", "ready", "draining"]
+
+
+class Gpu(Frozen):
+    index: int
+    name: str
+    utilization: float | None = None
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+
+
+class Command(Frozen):
+    """`load` with no `model` loads the present one again, under its stored config."""
+
+    id: str
+    action: Literal["drain", "load"]
+    model: str | None = None
+    served_name: str | None = None
+
+
+class CommandResult(Frozen):
+    id: str
+    error: str | None = None
+
+
+class WorkerReport(Frozen):
+    """`id` is new for each process, since a restarted worker may take its `name` again."""
+
+    id: str
+    name: str
+    model: str
+    engine: str
+    state: WorkerState
+    slots: int
+    reserved_slots: int = 0
+    running: int = 0
+    load: EngineLoad = EngineLoad()
+    details: ModelInfo | None = None
+    load_options: dict[str, Any] = {}
+    gpus: list[Gpu] = []
+    last_command: CommandResult | None = None

@@ -1,0 +1,1 @@
+"""Everything between text and token ids, written once for all engines."""
