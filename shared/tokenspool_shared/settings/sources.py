@@ -1,0 +1,135 @@
+"""Reads settings: flags override `TOKENSPOOL_*` variables, which override `.env`, which overrides the TOML file."""
+
+import difflib
+import importlib
+import pkgutil
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import SecretStr, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_settings import DotEnvSettingsSource, EnvSettingsSource, SettingsError, TomlConfigSettingsSource
+
+import tokenspool_shared.settings as settings_package
+from tokenspool_shared.errors import StartError
+from tokenspool_shared.settings.base import Settings
+
+S = TypeVar("S", bound=Settings)
+
+PREFIX = "TOKENSPOOL_"
+DOTENV_FILE = Path(".env")
+DEFAULT_CONFIG_FILE = Path("tokenspool.toml")
+
+# Kubernetes describes a Service named `tokenspool` or `tokenspool-api` in variables that share our prefix.
+_SERVICE_LINK = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port_\d+_(tcp|udp|sctp)(_.*)?)")
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """The values that one source gives. `origin` is a template that says where a name was set."""
+
+    values: Mapping[str, Any]
+    origin: str
+
+    def where(self, name: str) -> str:
+        spellings = {"<flag>": name.replace("_", "-"), "<variable>": PREFIX + name.upper(), "<key>": name}
+        return re.sub("|".join(spellings), lambda match: spellings[match[0]], self.origin, count=1)
+
+
+def load_settings(cls: type[S], flags: Mapping[str, Any], config_file: Path | None = None) -> S:
+    """A flag whose value is `None` was not given. Names that only another service reads are accepted and left out."""
+    variables = EnvSettingsSource(cls, env_ignore_empty=True)
+    try:
+        dotenv = DotEnvSettingsSource(cls, DOTENV_FILE, "utf-8-sig", env_ignore_empty=True)
+    except (OSError, UnicodeError) as error:
+        raise StartError(f"Cannot read {DOTENV_FILE.resolve()} as UTF-8 text: {_reason(error)}.") from None
+    named_file = variables.env_vars.get("tokenspool_config") or dotenv.env_vars.get("tokenspool_config")
+    layers = [
+        _file_layer(cls, config_file or (Path(named_file) if named_file else None)),
+        _variable_layer(cls, dotenv, f"<variable> in {DOTENV_FILE}"),
+        _variable_layer(cls, variables, "<variable>"),
+        _Layer({name: value for name, value in flags.items() if value is not None}, "--<flag>"),
+    ]
+    for layer in layers:
+        _refuse_unknown(layer)
+    chosen = {name: layer for layer in layers for name in layer.values if name in cls.model_fields}
+    try:
+        return cls(**{name: layer.values[name] for name, layer in chosen.items()})
+    except ValidationError as error:
+        raise StartError(_explain(cls, error, chosen)) from None
+
+
+@cache
+def settings_classes() -> tuple[type[Settings], ...]:
+    """Every group of settings in this package, so that a new module needs no registering."""
+    found: list[type[Settings]] = []
+    for module_info in pkgutil.iter_modules(settings_package.__path__, f"{settings_package.__name__}."):
+        for value in vars(importlib.import_module(module_info.name)).values():
+            if isinstance(value, type) and issubclass(value, Settings) and value.__module__ == module_info.name:
+                found.append(value)
+    return tuple(found)
+
+
+def is_secret(field: FieldInfo) -> bool:
+    def holds_secret(annotation: Any) -> bool:
+        return annotation is SecretStr or any(holds_secret(part) for part in get_args(annotation))
+
+    return not field.repr or holds_secret(field.annotation)
+
+
+def _file_layer(cls: type[Settings], named: Path | None) -> _Layer:
+    path = (named or DEFAULT_CONFIG_FILE).expanduser()
+    try:
+        if named and not path.is_file():
+            raise StartError(f"The config file {path} does not exist or is not a file.")
+        return _Layer(TomlConfigSettingsSource(cls, path).toml_data, f"`<key>` in {path}")
+    except (OSError, ValueError) as error:
+        raise StartError(f"Cannot read {path} as TOML: {_reason(error)}.") from None
+
+
+def _variable_layer(cls: type[Settings], source: EnvSettingsSource, origin: str) -> _Layer:
+    layer = _Layer(values := dict[str, Any](), origin)
+    for variable, text in source.env_vars.items():
+        name = variable.removeprefix(PREFIX.lower())
+        if name in (variable, "config") or not text or not text.strip():
+            continue
+        if _SERVICE_LINK.fullmatch(name) or (name.endswith("port") and text.startswith(("tcp://", "udp://"))):
+            continue
+        values[name] = text
+        if field := cls.model_fields.get(name):
+            try:
+                values[name] = source.prepare_field_value(name, field, text, False)
+            except (ValueError, SettingsError):
+                raise StartError(f"Invalid setting {name} ({layer.where(name)}): it must be JSON.") from None
+    return layer
+
+
+def _refuse_unknown(layer: _Layer) -> None:
+    known = {name for cls in settings_classes() for name in cls.model_fields}
+    for name in sorted(layer.values.keys() - known):
+        near = difflib.get_close_matches(name.lower().replace("-", "_"), known, n=1)
+        mend = f"Did you mean {layer.where(near[0])}?" if near else "`tokenspool up --help` lists the settings."
+        raise StartError(f"Unknown setting {layer.where(name)}. {mend}")
+
+
+def _explain(cls: type[Settings], error: ValidationError, chosen: Mapping[str, _Layer]) -> str:
+    lines = []
+    for problem in error.errors():
+        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        name = str(problem["loc"][0]) if problem["loc"] else ""
+        if name not in chosen:
+            lines.append(f"Invalid setting{f' {name}' if name else 's'}: {reason}.")
+            continue
+        shown = "" if is_secret(cls.model_fields[name]) else f" = {chosen[name].values[name]!r}"
+        lines.append(f"Invalid setting {name}{shown} (from {chosen[name].where(name)}): {reason}.")
+    return "\n".join(lines)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return "it is saved in another encoding"
+    return str(error.strerror if isinstance(error, OSError) else error)
