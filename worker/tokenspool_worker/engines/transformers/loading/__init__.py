@@ -1,0 +1,1 @@
+"""Turning a model's files into a transformers model on its devices."""

@@ -1,0 +1,86 @@
+"""A model's config, with the operator's changes. It needs no weights, so its faults show before the download."""
+
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+from tokenspool_shared.errors import StartError
+from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.engines.checkpoint_files import read_json_object
+from tokenspool_worker.engines.sources import Source
+from tokenspool_worker.engines.transformers.loading.failures import explained
+from tokenspool_worker.engines.transformers.loading.options import LoadOptions, LoadPlan
+from tokenspool_worker.engines.transformers.loading.quantization import require_packages
+
+# The key in config.json of a folder in our own format, for the methods that transformers cannot save.
+PACKED_KEY = "tokenspool_quantization"
+
+
+def check_checkpoint(source: Source, settings: ModelSettings, plan: LoadPlan) -> None:
+    stored = {} if source.gguf_file else read_json_object(source.folder / "config.json")
+    if "auto_map" in stored and stored.get("model_type") not in CONFIG_MAPPING_NAMES and not settings.trust_remote_code:
+        raise StartError(
+            f"The model {source.name!r} runs Python code of its own. Read it, then allow it with --trust-remote-code."
+        )
+    method = "gguf" if source.gguf_file else _stored_method(stored)
+    if method is None:
+        return
+    if plan.quantization:
+        raise StartError(f"The model {source.name!r} is stored as {method} already. Drop --quantize.")
+    if method == "exl2":
+        raise StartError(f"The model {source.name!r} is stored as EXL2. Serve it with --engine exllamav2.")
+    if method not in ("gguf", "bitsandbytes", *AUTO_QUANTIZER_MAPPING):
+        raise StartError(f"The transformers engine cannot read the {method} weights of {source.name!r}. Choose others.")
+    if PACKED_KEY in stored and plan.options.device_map is not None:
+        raise StartError(f"The saved {method} model {source.name!r} runs on one device. Drop the option device_map.")
+    require_packages(method)
+
+
+def _stored_method(stored: dict[str, Any]) -> str | None:
+    if PACKED_KEY in stored:
+        return str(stored[PACKED_KEY].get("method"))
+    if quantization := stored.get("quantization_config"):
+        return str(quantization.get("quant_method", "bitsandbytes")).lower()
+    return None
+
+
+def read_config(source: Source, settings: ModelSettings, plan: LoadPlan) -> PreTrainedConfig:
+    check_checkpoint(source, settings, plan)
+    with explained(source):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(source.folder, **file_arguments(source, settings))
+        for name, value in plan.options.config_overrides.items():
+            if name.startswith("_") or name not in config.to_dict():
+                raise StartError(f"config_overrides names {name!r}, which the config of {source.name!r} lacks.")
+            setattr(config, name, value)
+        if plan.options.rope_scaling or plan.options.rope_theta:
+            _scale_rope(config.get_text_config(), plan.options, source)
+    return config
+
+
+def file_arguments(source: Source, settings: ModelSettings) -> dict[str, Any]:
+    """What every `from_pretrained` of a config, tokenizer or model takes besides `source.folder`."""
+    gguf = {"gguf_file": source.gguf_file.name} if source.gguf_file else {}
+    return {"trust_remote_code": settings.trust_remote_code, **gguf}
+
+
+def _scale_rope(config: PreTrainedConfig, options: LoadOptions, source: Source) -> None:
+    stored: dict[str, Any] = dict(getattr(config, "rope_parameters", None) or {})
+    if not stored:
+        raise StartError(f"The model {source.name!r} has no rotary positions. Drop rope_scaling and rope_theta.")
+    # With one set for each kind of layer, only the layers that see the whole context are stretched.
+    rope = dict(stored.get("full_attention") or stored)
+    if options.rope_theta:
+        rope["rope_theta"] = options.rope_theta
+    if scaling := options.rope_scaling:
+        trained = rope.get("original_max_position_embeddings", config.max_position_embeddings)
+        rope = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        if scaling.rope_type not in ("linear", "dynamic"):
+            rope["original_max_position_embeddings"] = trained
+        rope |= scaling.model_dump()
+        # Dynamic scaling starts where `max_position_embeddings` ends, so that stays.
+        if scaling.rope_type != "dynamic":
+            config.max_position_embeddings = int(rope.get("original_max_position_embeddings", trained) * scaling.factor)
+    config.rope_parameters = stored | {"full_attention": rope} if "full_attention" in stored else rope
+    config.validate_rope()
