@@ -16,13 +16,17 @@ class Tokenizer(Protocol):
     @property
     def chat_template(self) -> str | None: ...
 
+    @property
+    def turn_ends(self) -> Sequence[str]:
+        """Text that ends a chat answer, where the template's end marker is not one token of this vocabulary."""
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included, with no clean-up of spaces."""
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What one token stands for, which may be part of a character."""
+        """What one token stands for, which may be part of a character. An id past the vocabulary is empty."""
 
     def is_special(self, token_id: int) -> bool: ...
 

@@ -1,0 +1,115 @@
+"""One sequence of a job, and the events that account for it."""
+
+from collections.abc import Sequence
+
+from tokenspool_shared.events import LoggedTokens, TokenEvent
+from tokenspool_shared.outputs import Choice, TokenLogprob
+from tokenspool_worker.engines.interface import Logprob, Update
+from tokenspool_worker.text.answer import Answer
+from tokenspool_worker.text.logprobs import spell_logprob
+from tokenspool_worker.text.plan import Plan, PlannedPrompt
+from tokenspool_worker.text.tokenizer import Tokenizer
+from tokenspool_worker.text.transcript import Transcript
+
+# Bounds what a failover must generate again when tokens give no text.
+_MOST_PENDING_IDS = 16
+
+
+class Candidate:
+    """After each event, everything that its ids gave has been sent. Replaying the events restores just that state."""
+
+    def __init__(self, job_id: str, index: int, plan: Plan, prompt: PlannedPrompt, tokenizer: Tokenizer) -> None:
+        self.prompt = prompt
+        self._index = index
+        self._tokenizer = tokenizer
+        self._alternatives = plan.logprobs
+        self._transcript = Transcript(f"{job_id}/{index}")
+        self._answer = Answer(plan, prompt, tokenizer, self._transcript)
+        self._logprobs: list[TokenLogprob] = []
+        self._logged_ids = 0
+        self._owes_echo = prompt.echo is not None
+        self._transcript.text.add(prompt.echo or "")
+
+    @property
+    def finished(self) -> bool:
+        return self._answer.finish_reason is not None
+
+    @property
+    def token_ids(self) -> Sequence[int]:
+        return self._answer.token_ids
+
+    @property
+    def owes_echo(self) -> bool:
+        return self._owes_echo
+
+    def replay(self, logged: LoggedTokens) -> None:
+        for token_id in logged.token_ids:
+            self._answer.push(token_id)
+        if logged.event.finish_reason and not self.finished:
+            self._answer.finish(logged.event.finish_reason)
+        self._logprobs += logged.event.logprobs or ()
+        self._transcript.text.take()
+        self._transcript.reasoning.take()
+        self._transcript.take_calls()
+        self._logged_ids = len(self._answer.token_ids)
+        self._owes_echo = False
+
+    def feed(self, update: Update) -> LoggedTokens | None:
+        answer = self._answer
+        if answer.finish_reason or not (update.token_ids or update.finish or update.prompt_logprobs is not None):
+            return None
+        before = len(answer.token_ids)
+        for token_id in update.token_ids:
+            answer.push(token_id)
+            if answer.finish_reason:
+                break
+        if update.finish and not answer.finish_reason:
+            answer.finish(update.finish)
+
+        logprobs = None if self._alternatives is None else self._record_logprobs(update, answer.token_ids[before:])
+        text = self._transcript.text.take()
+        reasoning = self._transcript.reasoning.take() or None
+        calls = self._transcript.take_calls()
+        has_news = text or reasoning or calls or logprobs or answer.finish_reason or self._owes_echo
+        if not has_news and len(answer.token_ids) - self._logged_ids < _MOST_PENDING_IDS:
+            return None
+        token_ids = tuple(answer.token_ids[self._logged_ids :])
+        self._logged_ids = len(answer.token_ids)
+        self._owes_echo = False
+        event = TokenEvent(
+            index=self._index,
+            text=text,
+            reasoning=reasoning,
+            tool_calls=calls,
+            logprobs=logprobs,
+            finish_reason=answer.finish_reason,
+        )
+        return LoggedTokens(event, token_ids)
+
+    def mean_logprob(self) -> float:
+        """Of the generated tokens, without an echoed prompt's."""
+        count = len(self._answer.token_ids)
+        return sum(token.logprob or 0 for token in self._logprobs[-count:]) / count if count else 0
+
+    def choice(self, index: int, *, with_logprobs: bool) -> Choice:
+        if self._answer.finish_reason is None:
+            raise RuntimeError(f"Choice {self._index} has not finished, so it has no output yet.")
+        return Choice(
+            index=index,
+            text=self._transcript.text.whole(),
+            reasoning=self._transcript.reasoning.whole() or None,
+            tool_calls=self._transcript.calls(),
+            logprobs=self._logprobs if with_logprobs else None,
+            finish_reason=self._answer.finish_reason,
+            tokens=len(self._answer.token_ids),
+        )
+
+    def _record_logprobs(self, update: Update, token_ids: Sequence[int]) -> list[TokenLogprob]:
+        scored: list[tuple[int, Logprob | None]] = []
+        if self._owes_echo and update.prompt_logprobs is not None:
+            scored += zip(self.prompt.token_ids, [None, *update.prompt_logprobs], strict=False)
+        scored += zip(token_ids, update.logprobs or (), strict=False)
+        alternatives = self._alternatives or 0
+        spelt = [spell_logprob(self._tokenizer, token_id, logprob, alternatives) for token_id, logprob in scored]
+        self._logprobs += spelt
+        return spelt

@@ -1,0 +1,140 @@
+"""A transformers tokenizer behind the text layer's protocol."""
+
+import copy
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import TemplateSyntaxError
+from transformers import AutoTokenizer
+
+from tokenspool_shared.errors import Refusal, StartError
+from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.text.chat_template import ChatTemplate
+from tokenspool_worker.text.named_templates import TEMPLATE_NAMES, named_template
+from tokenspool_worker.text.vocabulary import token_table
+
+if TYPE_CHECKING:
+    from tokenspool_worker.engines.sources import Source
+
+# Chat models end a turn with one of these, and many checkpoints (GGUF files above all) leave it out of their config.
+_TURN_END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end_of_turn|>")
+
+
+def load_tokenizer(source: "Source", settings: ModelSettings) -> "HubTokenizer":
+    override = named_template(settings.chat_template) if settings.chat_template else None
+    folder = source.gguf_file.parent if source.gguf_file else source.folder
+    options: dict[str, Any] = {"gguf_file": source.gguf_file.name} if source.gguf_file else {}
+    try:
+        backend = AutoTokenizer.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=settings.trust_remote_code, **options
+        )
+    except Exception as error:
+        raise StartError(f"The tokenizer of {settings.model or folder} cannot be loaded: {error}") from error
+    # Without its files, transformers makes a tokenizer of nothing but special tokens.
+    if len(backend) <= len(backend.added_tokens_decoder) + 1:
+        raise StartError(f"{folder} has no tokenizer files. Add the model's tokenizer.json to it.")
+    # A folder of GGUF files may hold several models, so a config beside one says nothing about it.
+    return HubTokenizer(backend, () if source.gguf_file else _configured_end_ids(folder), override)
+
+
+class HubTokenizer:
+    """`backend` is the transformers tokenizer, for libraries that want one. Nothing done to it reaches this object."""
+
+    def __init__(
+        self, backend: Any, end_ids: Iterable[int] = (), override: tuple[ChatTemplate, Sequence[str]] | None = None
+    ) -> None:
+        self.backend = backend
+        self._fast = _private_fast_tokenizer(backend)
+        self._ids: dict[str, int] = backend.get_vocab()
+        added = backend.added_tokens_decoder
+        spellings = {token_id: token.content for token_id, token in added.items()}
+        self._bytes = token_table(self._ids, spellings, backend.convert_tokens_to_string)
+        self._special = {token_id for token_id, token in added.items() if token.special} | set(backend.all_special_ids)
+        self._token_variables = {name: str(token) for name, token in backend.special_tokens_map.items()}
+        self.fingerprint = sha256(repr((sorted(self._bytes.items()), sorted(self._special))).encode()).hexdigest()[:16]
+
+        self._templates = {"default": override[0]} if override else _own_templates(backend)
+        template = self._templates.get("tool_use") or self._templates.get("default")
+        self.chat_template = template.source if template else None
+        adds_start = self.encode("a", add_special_tokens=True)[:1] == [backend.bos_token_id]
+        self._owed_start: str = backend.bos_token if override and adds_start else ""
+
+        ends = [*(override[1] if override else ())]
+        ends += [token for token in _TURN_END_TOKENS if token in (self.chat_template or "") and token in self._ids]
+        self.turn_ends = tuple(end for end in ends if end not in self._ids)
+        known = {*end_ids, backend.eos_token_id, *map(self._ids.get, ends)}
+        self.end_ids = frozenset(token_id for token_id in known if token_id is not None and token_id in self._bytes)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if self._fast is None:
+            return list(self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        # Unlike `encode`, the batch call lets go of the GIL.
+        return list(self._fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        if self._fast is None:
+            return str(self.backend.decode(list(token_ids), clean_up_tokenization_spaces=False))
+        return str(self._fast.decode(list(token_ids), skip_special_tokens=False))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._bytes.get(token_id, b"")
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._special
+
+    def token_id(self, token: str) -> int | None:
+        return self._ids.get(token)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        template = self._templates.get("default")
+        uses_tools = "tools" in variables or any("tool_calls" in message for message in messages)
+        if uses_tools and "tool_use" in self._templates:
+            template, variables = self._templates["tool_use"], {"tools": [], **variables}
+        if template is None:
+            raise Refusal(
+                "no_chat_template",
+                "This model has no chat template. Send a `prompt` instead, or start its worker with --chat-template "
+                f"and a Jinja file or one of: {', '.join(TEMPLATE_NAMES)}.",
+                param="messages",
+            )
+        text = template.render(messages, {**self._token_variables, **variables})
+        # A template that was not written for this model cannot know that it needs a start token.
+        return text if text.startswith(self._owed_start) else self._owed_start + text
+
+
+def _private_fast_tokenizer(backend: Any) -> Any:
+    """transformers sets truncation and padding on the shared Rust object at every call, which no thread may see."""
+    fast = copy.deepcopy(getattr(backend, "backend_tokenizer", None))
+    if fast is not None:
+        fast.no_truncation()
+        fast.no_padding()
+    return fast
+
+
+def _own_templates(backend: Any) -> dict[str, ChatTemplate]:
+    sources = backend.chat_template or {}
+    if isinstance(sources, str):
+        sources = {"default": sources}
+    try:
+        return {name: ChatTemplate(sources[name]) for name in ("default", "tool_use") if name in sources}
+    except TemplateSyntaxError as error:
+        raise StartError(
+            f"The model's chat template is not valid Jinja. Line {error.lineno}: {error.message} "
+            "Name another with --chat-template."
+        ) from None
+
+
+def _configured_end_ids(folder: Path) -> set[int]:
+    end_ids: set[int] = set()
+    for path in filter(Path.is_file, (folder / "generation_config.json", folder / "config.json")):
+        try:
+            config = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise StartError(f"{path} is not valid JSON: {error}. Mend it, or fetch the model again.") from None
+        for section in (config, config.get("text_config") or {}):
+            value = section.get("eos_token_id")
+            end_ids.update(each for each in (value if isinstance(value, list) else [value]) if isinstance(each, int))
+    return end_ids

@@ -1,0 +1,53 @@
+"""From a request's sampling options and a model's defaults to what an engine is given."""
+
+import math
+
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.models import ModelInfo
+from tokenspool_shared.requests import Sampling
+from tokenspool_worker.engines.interface import SamplingParams
+
+
+def resolve_sampling(asked: Sampling, defaults: Sampling, info: ModelInfo) -> Sampling:
+    """The request's options over the defaults, or a refusal of one that the engine cannot honour."""
+    chosen = defaults.model_dump(exclude_none=True) | asked.model_dump(exclude_none=True)
+    chosen["engine_sampling"] = (defaults.engine_sampling or {}) | (asked.engine_sampling or {}) or None
+    sampling = Sampling.model_validate(chosen)
+    if sampling.min_p:
+        require_capability(info, "min_p", "min_p")
+    if sampling.logit_bias:
+        require_capability(info, "logit_bias", "logit_bias")
+        check_token_ids(list(sampling.logit_bias), info, "logit_bias")
+        _check_finite("logit_bias", *sampling.logit_bias.values())
+    for name, value in (sampling.engine_sampling or {}).items():
+        if name not in info.engine_sampling:
+            raise _unsupported(info, name)
+        _check_finite(name, value)
+    return sampling
+
+
+def engine_params(sampling: Sampling, seed: int) -> SamplingParams:
+    given = sampling.model_dump(exclude_none=True, exclude={"max_tokens", "ignore_eos"})
+    return SamplingParams(**given | {"seed": seed, "top_k": max(sampling.top_k or 0, 0)})
+
+
+def require_capability(info: ModelInfo, capability: str, param: str) -> None:
+    if capability not in info.capabilities:
+        raise _unsupported(info, param)
+
+
+def check_token_ids(token_ids: list[int], info: ModelInfo, param: str) -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token_id < info.vocab_size:
+            message = f"`{param}` has the token id {token_id}, but this model's ids are 0 to {info.vocab_size - 1}."
+            raise Refusal("invalid_value", message, param=param)
+
+
+def _check_finite(param: str, *values: float) -> None:
+    if not all(map(math.isfinite, values)):
+        raise Refusal("invalid_value", f"`{param}` takes only finite numbers.", param=param)
+
+
+def _unsupported(info: ModelInfo, param: str) -> Refusal:
+    message = f"This model runs on the {info.engine} engine, which cannot honour `{param}` as given. Leave it out."
+    return Refusal("unsupported_parameter", message, param=param)

@@ -1,0 +1,1 @@
+"""Tool calls: offering tools to a model, and reading its calls."""

@@ -1,0 +1,108 @@
+"""Which tools a job offers, and the grammar that forces a call."""
+
+from typing import Any
+
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.grammars import check_grammar
+from tokenspool_shared.requests import GenerateRequest, Grammar, Tool
+from tokenspool_worker.text.tools.formats import ToolUse, native_format
+
+Schema = dict[str, Any]
+
+# A small model that is made to call tools may otherwise repeat itself until the context is full.
+_MOST_FORCED_CALLS = 16
+_HOLDS_DATA = ("const", "enum", "default", "examples")
+_HOLDS_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_ADMITS_MORE_PROPERTIES = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+
+
+def offered_tools(request: GenerateRequest) -> list[Tool]:
+    return [] if request.tool_choice == "none" else request.tools
+
+
+def forces_list(request: GenerateRequest) -> bool:
+    """Whether the answer must be a list of calls rather than one call."""
+    return request.tool_choice == "required" and request.parallel_tool_calls and request.forced_tool is None
+
+
+def plan_tools(request: GenerateRequest, template: str | None) -> tuple[ToolUse | None, Grammar | None]:
+    """How to read the output for calls, and the grammar that the output must follow."""
+    tools = _callable_tools(request)
+    if not tools:
+        return None, request.grammar
+    names, parallel = [tool.name for tool in tools], request.parallel_tool_calls
+    if request.tool_choice == "required":
+        calls, definitions = _call_schemas(tools)
+        schema: Schema = {"anyOf": calls}
+        if forces_list(request):
+            schema = {"type": "array", "items": schema, "minItems": 1, "maxItems": _MOST_FORCED_CALLS}
+    elif request.grammar is None:
+        return ToolUse(format=native_format(template) or "hermes", names=names, parallel=parallel), None
+    elif request.grammar.json_schema is not None:
+        calls, definitions = _call_schemas(tools)
+        definitions["answer"] = _moved(request.grammar.json_schema, "#/$defs/answer")
+        schema = {"anyOf": [*calls, {"$ref": "#/$defs/answer"}]}
+    else:
+        message = "A regex or a choice leaves the model no way to call `tools`. Set `tool_choice` to `none`."
+        raise Refusal("unsupported_parameter", message, param="tools")
+    grammar = Grammar(json_schema=schema | {"$defs": definitions})
+    check_grammar(grammar, "tools")
+    return ToolUse(format="json", names=names, parallel=parallel), grammar
+
+
+def _callable_tools(request: GenerateRequest) -> list[Tool]:
+    tools = offered_tools(request)
+    if tools and request.messages is None:
+        raise Refusal("unsupported_parameter", "`tools` goes with `messages`, not with `prompt`.", param="tools")
+    if request.tool_choice != "required":
+        return tools
+    tools = [tool for tool in tools if request.forced_tool in (None, tool.name)]
+    if not tools:
+        wanted = "a tool" if request.forced_tool is None else f"the tool {request.forced_tool!r}"
+        message = f"`tool_choice` asks for {wanted}, which `tools` does not have. Add it there."
+        raise Refusal("invalid_value", message, param="tool_choice")
+    return tools
+
+
+def _call_schemas(tools: list[Tool]) -> tuple[list[Schema], Schema]:
+    """One schema for each tool's call, and the definitions that they refer to. The name comes first, to be streamed."""
+    calls, definitions = [], {}
+    for index, tool in enumerate(tools):
+        place = f"#/$defs/tool{index}"
+        definitions[f"tool{index}"] = _moved(_arguments_schema(tool), place)
+        properties = {"name": {"const": tool.name}, "arguments": {"$ref": place}}
+        calls.append(
+            {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+        )
+    return calls, definitions
+
+
+def _arguments_schema(tool: Tool) -> Schema:
+    """A function takes only the arguments that it lists, unless its schema says otherwise."""
+    schema: Schema = {"type": "object"} | (tool.parameters or {"properties": {}})
+    listed, required = schema.get("properties"), schema.get("required", [])
+    lists_all = isinstance(listed, dict) and isinstance(required, list) and all(str(key) in listed for key in required)
+    if lists_all and _ADMITS_MORE_PROPERTIES.isdisjoint(schema):
+        schema["additionalProperties"] = False
+    return schema
+
+
+def _moved(schema: Schema, place: str) -> Schema:
+    """A root schema as it must read at `place` inside another."""
+    return {key: value for key, value in _repointed(schema, place).items() if key not in ("$id", "$schema")}
+
+
+def _repointed(node: Any, place: str) -> Any:
+    if isinstance(node, list):
+        return [_repointed(each, place) for each in node]
+    if not isinstance(node, dict):
+        return node
+    result = dict(node)
+    for key, value in node.items():
+        if key == "$ref" and isinstance(value, str) and (value == "#" or value.startswith("#/")):
+            result[key] = place + value[1:]
+        elif key in _HOLDS_NAMED_SCHEMAS and isinstance(value, dict):
+            result[key] = {name: _repointed(each, place) for name, each in value.items()}
+        elif key not in _HOLDS_DATA:
+            result[key] = _repointed(value, place)
+    return result
