@@ -1,0 +1,164 @@
+"""Builds an engine around a model."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tokenspool_shared.errors import StartError
+from tokenspool_shared.models import ModelInfo
+from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.engines.transformers.cache_plan import MB, plan_cache
+from tokenspool_worker.engines.transformers.engine import TransformersEngine
+from tokenspool_worker.engines.transformers.grammar import GrammarCompiler
+from tokenspool_worker.engines.transformers.memory import cache_room, return_freed_memory
+from tokenspool_worker.engines.transformers.pages import PagePool
+from tokenspool_worker.engines.transformers.runners.architecture import model_context
+from tokenspool_worker.engines.transformers.runners.choice import RunnerChoice
+from tokenspool_worker.engines.transformers.runners.runner import Runner
+from tokenspool_worker.engines.transformers.scheduler import Scheduler
+from tokenspool_worker.engines.transformers.speculation.draft_model import DraftModel
+from tokenspool_worker.engines.transformers.speculation.ngram import NgramProposer
+from tokenspool_worker.engines.transformers.speculation.speculator import Speculator
+from tokenspool_worker.engines.transformers.speculation.step_cost import StepCost
+
+log = logging.getLogger(__name__)
+
+# For a model whose config sets no limit.
+_DEFAULT_CONTEXT = 4096
+_CPU_STEP_TOKENS = 256
+_GPU_STEP_TOKENS = 2048
+_CAPABILITIES = frozenset({"logprobs", "prompt_logprobs", "logit_bias", "min_p", "resume_penalties"})
+_GRAMMAR_CAPABILITIES = frozenset({"json_schema", "regex", "choice", "resume_grammar"})
+
+LoadModel = Callable[[], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class _Ready:
+    runner: Runner
+    info: ModelInfo
+    devices: frozenset[torch.device]
+
+
+def assemble(
+    settings: ModelSettings, load_model: LoadModel, *, tokenizer: Any = None, load_draft: LoadModel | None = None
+) -> tuple[TransformersEngine, ModelInfo]:
+    """The loaders give a new `PreTrainedModel` at each call. The info's fingerprint is left to the caller."""
+    target = _make_ready(settings, load_model)
+    runner, vocab_size = target.runner, target.info.vocab_size
+    if not runner.paged and (settings.speculation in ("ngram", "draft") or load_draft):
+        raise StartError("This model runs on the plain path, which cannot speculate. Set `speculation` to off.")
+    draft = _make_draft_ready(settings, load_draft, target) if load_draft else None
+    models = [target, draft] if draft else [target]
+
+    return_freed_memory()
+    room = cache_room(target.devices, sum(model.info.weights_bytes or 0 for model in models))
+    token_bytes = sum(model.runner.token_bytes for model in models)
+    plan = plan_cache(settings, room, target.info.context, runner.page_size, token_bytes)
+    try:
+        for model in models:
+            model.runner.allocate(plan.pages)
+    except (RuntimeError, MemoryError, OSError) as error:
+        raise StartError(
+            f"There is no room for a KV cache of {plan.size_bytes // MB} MB. Lower `kv_cache_mb`."
+        ) from error
+
+    usual_step = _CPU_STEP_TOKENS if target.info.device == "cpu" else _GPU_STEP_TOKENS
+    step_tokens = settings.step_tokens or max(usual_step, 2 * settings.slots)
+    pool = PagePool(plan.pages, runner.page_size)
+    scheduler = Scheduler(pool, step_tokens=step_tokens, prefix_cache=settings.prefix_cache and runner.paged)
+    free_tokens = usual_step // 32
+    ngrams = NgramProposer() if runner.paged and settings.speculation in ("auto", "ngram") else None
+    drafter = None
+    if draft:
+        drafter = DraftModel(
+            draft.runner,
+            StepCost(free_tokens),
+            context=draft.info.context,
+            vocab_size=vocab_size,
+            step_tokens=step_tokens,
+        )
+    speculator = Speculator(
+        scheduler,
+        StepCost(free_tokens),
+        ngrams,
+        drafter,
+        length=settings.draft_tokens,
+        confidence=settings.draft_confidence,
+    )
+    grammars = GrammarCompiler(tokenizer, vocab_size) if hasattr(tokenizer, "backend_tokenizer") else None
+    engine = TransformersEngine(runner, scheduler, speculator, grammars, context=plan.context, vocab_size=vocab_size)
+    details = {
+        "context": plan.context,
+        "cache_bytes": plan.size_bytes,
+        "capabilities": _CAPABILITIES | _GRAMMAR_CAPABILITIES if grammars else _CAPABILITIES,
+        "speculation": "+".join(name for name, used in (("ngram", ngrams), ("draft", drafter)) if used) or "off",
+    }
+    log.info("Using the %s kernels, with a KV cache of %d MB.", runner.name, plan.size_bytes // MB)
+    return engine, target.info.model_copy(update=details)
+
+
+def _make_ready(settings: ModelSettings, load_model: LoadModel, longest: int | None = None) -> _Ready:
+    model = load_model()
+    config = model.config.get_text_config()
+    own_context = model_context(config)
+    context = settings.context or own_context or _DEFAULT_CONTEXT
+    if longest:
+        context = min(longest, own_context or longest)
+    check_context(config, context)
+    devices = frozenset(parameter.device for parameter in model.parameters())
+    quantizer = getattr(model, "hf_quantizer", None)
+    method = quantizer.quantization_config.quant_method if quantizer else None
+    # Read before a runner consumes the weights.
+    info = ModelInfo(
+        kind="generate",
+        engine="transformers",
+        fingerprint="",
+        context=context,
+        vocab_size=config.vocab_size,
+        architecture=type(model).__name__,
+        parameters=model.num_parameters(),
+        layers=getattr(config, "num_hidden_layers", None),
+        hidden_size=getattr(config, "hidden_size", None),
+        dtype=str(model.dtype).removeprefix("torch."),
+        quantization=settings.quantize or getattr(method, "value", method),
+        device=",".join(sorted(map(str, devices))),
+        weights_bytes=_weights_bytes(model),
+    )
+    runner = RunnerChoice(model, load_model, settings, context).choose()
+    return _Ready(runner, info.model_copy(update={"kernels": runner.name}), devices)
+
+
+def _make_draft_ready(settings: ModelSettings, load_draft: LoadModel, target: _Ready) -> _Ready:
+    options = settings.engine_option | {"page_size": target.runner.page_size}
+    own_settings = settings.model_copy(update={"engine_option": options, "quantize": None})
+
+    def load_widened() -> Any:
+        # Models that share a tokenizer may pad their embeddings differently, and the draft reads the target's ids.
+        model = load_draft()
+        if model.config.get_text_config().vocab_size < target.info.vocab_size:
+            model.resize_token_embeddings(target.info.vocab_size, mean_resizing=False)
+        return model
+
+    draft = _make_ready(own_settings, load_widened, target.info.context)
+    if not draft.runner.paged:
+        raise StartError(f"The draft model {settings.draft_model!r} cannot run in batches. Choose another.")
+    return draft
+
+
+def check_context(config: Any, context: int) -> None:
+    limit = model_context(config)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if limit and rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+        limit = max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
+    if limit and context > limit:
+        raise StartError(f"`context` is {context}, and the model's is {limit}. Lower it, or scale the model's RoPE.")
+
+
+def _weights_bytes(model: Any) -> int:
+    """From the state dict, where quantised layers show their packed tensors. Tied weights count once."""
+    tensors = [each for each in model.state_dict().values() if isinstance(each, torch.Tensor)]
+    return sum({(each.device, each.data_ptr() or id(each)): each.nbytes for each in tensors}.values())

@@ -1,0 +1,142 @@
+"""The running batch: plan, draft, compute, draw."""
+
+import logging
+import time
+from collections import abc
+
+import torch
+
+from tokenspool_shared.errors import Problem, Refusal
+from tokenspool_shared.models import EngineLoad
+from tokenspool_worker.engines.interface import SequenceRequest, Update
+from tokenspool_worker.engines.transformers.generation import Generation
+from tokenspool_worker.engines.transformers.grammar import GrammarCompiler
+from tokenspool_worker.engines.transformers.logits import Logits
+from tokenspool_worker.engines.transformers.request_check import check_request
+from tokenspool_worker.engines.transformers.runners.runner import Chunk, Runner
+from tokenspool_worker.engines.transformers.scheduler import Scheduler, Span
+from tokenspool_worker.engines.transformers.speculation.speculator import Speculator
+
+log = logging.getLogger(__name__)
+
+_OUT_OF_MEMORY = Problem(
+    code="out_of_memory",
+    message="The worker ran out of memory on this sequence alone. Shorten it, or lower the worker's `kv_cache_mb`.",
+    status=500,
+)
+
+
+class TransformersEngine:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        speculator: Speculator,
+        grammars: GrammarCompiler | None,
+        *,
+        context: int,
+        vocab_size: int,
+    ) -> None:
+        self._runner = runner
+        self._scheduler = scheduler
+        self._speculator = speculator
+        self._grammars = grammars
+        self._context = context
+        self._vocab_size = vocab_size
+        self._generations: dict[str, Generation] = {}
+
+    def prepare(self, request: SequenceRequest) -> Generation:
+        check_request(request, context=self._context, vocab_size=self._vocab_size)
+        if request.grammar is None:
+            return Generation(request, self._context, None)
+        if self._grammars is None:
+            message = "Structured output needs a model with a tokenizer.json. Leave the format out."
+            raise Refusal("unsupported_parameter", message, param="response_format")
+        return Generation(request, self._context, self._grammars.compile(request.grammar, request.end_ids))
+
+    def add(self, prepared: Generation) -> None:
+        self.abort(prepared.request.id)
+        self._generations[prepared.request.id] = prepared
+        self._scheduler.add(prepared.sequence)
+
+    def abort(self, sequence_id: str) -> None:
+        if generation := self._generations.pop(sequence_id, None):
+            self._scheduler.remove(generation.sequence)
+            self._speculator.forget(sequence_id)
+            self._runner.forget(sequence_id)
+
+    def step(self) -> list[Update]:
+        spans = self._scheduler.plan()
+        if not spans:
+            return []
+        for sequence_id, generation in self._generations.items():
+            if not generation.sequence.pages:
+                self._runner.forget(sequence_id)
+        try:
+            drafts = self._speculator.propose(spans, self._generations)
+            chunks = [_chunk(span, drafts.get(span.sequence.id, ())) for span in spans]
+            started = time.perf_counter()
+            logits = self._runner.forward(chunks)
+            if logits.best:
+                self._speculator.cost.observe(sum(len(each.tokens) for each in chunks), time.perf_counter() - started)
+        except (MemoryError, RuntimeError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            return self._shrink(spans)
+        updates, row = [], 0
+        for span, chunk in zip(spans, chunks, strict=True):
+            if update := self._settle(span, logits, range(row, row + chunk.wanted), drafts.get(span.sequence.id, ())):
+                updates.append(update)
+            row += chunk.wanted
+        for update in updates:
+            if update.finish or update.error:
+                self.abort(update.id)
+        return updates
+
+    def load(self) -> EngineLoad:
+        pool = self._scheduler.pool
+        sequences = [generation.sequence for generation in list(self._generations.values())]
+        return EngineLoad(
+            tokens_in_flight=sum(len(sequence.tokens) for sequence in sequences),
+            cache_use=1 - pool.free / pool.count,
+            full=self._scheduler.starved or pool.free < sum(bool(sequence.pages) for sequence in sequences),
+        )
+
+    def close(self) -> None:
+        for sequence_id in list(self._generations):
+            self.abort(sequence_id)
+        self._speculator.close()
+        self._runner.close()
+
+    def _settle(self, span: Span, logits: Logits, rows: range, draft: abc.Sequence[int]) -> Update | None:
+        generation = self._generations[span.sequence.id]
+        try:
+            generation.score_prompt(logits, rows)
+            if span.end < len(span.sequence.tokens):
+                self._scheduler.advance(span)
+                return None
+            update = generation.extend(logits, rows.stop - 1 - len(draft), draft)
+        except Refusal as refusal:
+            return Update(span.sequence.id, error=refusal.problem)
+        self._scheduler.advance(span, update.accepted_tokens)
+        self._speculator.learn(span.sequence, update.token_ids)
+        return update
+
+    def _shrink(self, spans: list[Span]) -> list[Update]:
+        if self._scheduler.shrink(spans):
+            log.warning("Out of memory: steps are cut to %d tokens for now.", self._scheduler.budget)
+            return []
+        self.abort(spans[0].sequence.id)
+        return [Update(spans[0].sequence.id, error=_OUT_OF_MEMORY)]
+
+
+def _chunk(span: Span, draft: abc.Sequence[int]) -> Chunk:
+    sequence = span.sequence
+    wanted = max(0, span.end - max(span.start, sequence.wanted_from)) + len(draft)
+    return Chunk(sequence.id, [*sequence.tokens[span.start : span.end], *draft], span.start, sequence.pages, wanted)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator and cuBLAS raise plain RuntimeErrors.
+    signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "bad_alloc")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

@@ -1,0 +1,96 @@
+"""Compares a runner's logits with the stock model's, so that a fast path is never silently wrong."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenspool_worker.engines.transformers.logits import Row
+from tokenspool_worker.engines.transformers.runners.runner import Chunk, Runner, Unsuitable
+
+_LENGTH = 20
+# The most error in a row of logits, as a share of its spread, that rounding explains.
+_TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.15}
+# For 16-bit or 8-bit storage under float32 maths, and for kernels that round activations by the batch.
+NARROW_TOLERANCE = 0.03
+COARSE_TOLERANCE = 0.3
+
+
+class Probe:
+    """Two short texts and their stock logits. With `widen`, those come from float32 maths whatever the weights are."""
+
+    def __init__(self, model: Any, context: int, *, widen: bool) -> None:
+        vocab_size = model.get_input_embeddings().num_embeddings
+        draw = random.Random(0)
+        self._texts = [[draw.randrange(vocab_size) for _ in range(min(_LENGTH, context))] for _ in range(2)]
+        self._tolerance = _TOLERANCE[torch.float32 if widen else model.dtype]
+        with ExitStack() as stack, torch.no_grad():
+            # Only eager attention honours everything that a model asks for, such as capped scores.
+            stack.enter_context(_eager_attention(model))
+            if widen:
+                stack.enter_context(_float32_maths(model))
+            logits = model(input_ids=torch.tensor(self._texts, device=model.device), use_cache=False).logits
+        self._expected: Row = logits.float().cpu().numpy()
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self._expected.shape[-1])
+
+    def check(self, runner: Runner, tolerance: float = 0) -> None:
+        """Run the texts side by side, in uneven chunks and on interleaved pages, or raise `Unsuitable`."""
+        length = len(self._texts[0])
+        pages = -(-length // runner.page_size)
+        runner.allocate(2 * pages)
+        cuts = [(0, length // 4, length - 1, length), (0, length - 3, length - 2, length)]
+        errors = []
+        for step in range(3):
+            spans = [slice(cut[step], cut[step + 1]) for cut in cuts]
+            chunks = [
+                Chunk(str(index), text[span], span.start, list(range(index, 2 * pages, 2)), len(text[span]))
+                for index, (text, span) in enumerate(zip(self._texts, spans, strict=True))
+            ]
+            expected = np.concatenate([rows[span] for rows, span in zip(self._expected, spans, strict=True)])
+            errors.append((runner.forward(chunks).rows - expected).std(axis=1) / expected.std(axis=1))
+        for index in range(2):
+            runner.forget(str(index))
+        # Not the worst row: in a mixture of experts, rounding alone sends the odd token to another expert.
+        error = float(np.quantile(np.concatenate(errors), 0.75))
+        if not error <= max(tolerance, self._tolerance):
+            raise Unsuitable(f"its logits differ from the stock model's by {error:.1%}")
+
+
+@contextmanager
+def _eager_attention(model: Any) -> Iterator[None]:
+    before = model.config._attn_implementation
+    swap = before != "eager" and model._can_set_attn_implementation()
+    if swap:
+        model.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        if swap:
+            model.set_attn_implementation(before)
+
+
+@contextmanager
+def _float32_maths(model: Any) -> Iterator[None]:
+    """Widen each module's weights only while it runs, so that the model never takes twice its memory."""
+    originals: dict[torch.nn.Parameter, torch.Tensor] = {}
+
+    def widen(module: torch.nn.Module, _inputs: object) -> None:
+        for parameter in module.parameters(recurse=False):
+            originals.setdefault(parameter, parameter.data)
+            parameter.data = parameter.data.float()
+
+    def narrow(module: torch.nn.Module, _inputs: object, _output: object) -> None:
+        for parameter in module.parameters(recurse=False):
+            parameter.data = originals[parameter]
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(widen))
+            hooks.enter_context(module.register_forward_hook(narrow, always_call=True))
+        yield

@@ -1,0 +1,152 @@
+"""Decides which tokens each step computes.
+
+There is no prefill phase and no decode phase: a step spends a token budget on the gaps between what sequences hold and
+what has been computed.
+"""
+
+from dataclasses import dataclass
+from itertools import count
+
+from tokenspool_worker.engines.transformers.pages import PagePool
+from tokenspool_worker.engines.transformers.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The positions of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+
+class Scheduler:
+    """Every sequence that is added must fit in the pool by itself, at its greatest length."""
+
+    def __init__(self, pool: PagePool, *, step_tokens: int, prefix_cache: bool) -> None:
+        self.pool = pool
+        self.budget = step_tokens
+        # Whether the last plan left a sequence waiting for memory.
+        self.starved = False
+        self._step_tokens = step_tokens
+        self._prefix_cache = prefix_cache
+        self._seats = pool.count
+        self._sequences: list[Sequence] = []
+        self._arrivals = count()
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        self._sequences.append(sequence)
+        self._sequences.sort(key=lambda each: each.urgency)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._sequences.remove(sequence)
+        self._release(sequence)
+        self.starved = self.starved and any(not each.pages for each in self._sequences)
+        # Limits recover only here, so that a batch cannot go round between running out of memory and recovering.
+        self.budget = min(self._step_tokens, 2 * self.budget)
+        self._seats = min(self.pool.count, self._seats + 1)
+
+    def plan(self) -> list[Span]:
+        """The next step. Each span is then given to `advance`, or all of them to `shrink`."""
+        for sequence in self._sequences:
+            self._grow(sequence)
+        spans = []
+        budget = self.budget
+        self.starved = False
+        # Within a priority, streams that are flowing go before prompts.
+        for sequence in sorted(self._sequences, key=lambda each: (each.priority, not each.pages or each.gap > 1)):
+            if not budget:
+                break
+            if sequence.pages:
+                self._adopt_prefix(sequence)
+            elif self.starved or not self._admit(sequence):
+                self.starved = True
+                continue
+            span = Span(sequence, sequence.computed, sequence.computed + min(sequence.gap, budget))
+            # A layer stores all its keys before it attends, so later spans of this same step can share these pages.
+            self._publish(sequence, span.start, span.end)
+            budget -= span.end - span.start
+            spans.append(span)
+        return spans
+
+    def room_for_draft(self, sequence: Sequence, wanted: int) -> int:
+        """Reserve up to `wanted` positions past the sequence's end. A draft never preempts."""
+        needed = self.pool.pages_for(len(sequence.tokens) + wanted)
+        while len(sequence.pages) < needed and self.pool.free and not self.starved:
+            sequence.pages.append(self.pool.take())
+        return min(wanted, len(sequence.pages) * self.pool.page_size - len(sequence.tokens))
+
+    def advance(self, span: Span, accepted: int = 0) -> None:
+        """Record that a span was computed, and after it `accepted` draft tokens, which are now among its tokens."""
+        sequence = span.sequence
+        sequence.computed = span.end + accepted
+        sequence.wanted_from = max(sequence.wanted_from, sequence.computed)
+        self._publish(sequence, span.end, sequence.computed)
+        needed = self.pool.pages_for(len(sequence.tokens))
+        self.pool.release(sequence.pages[needed:])
+        del sequence.pages[needed:]
+
+    def shrink(self, spans: list[Span]) -> bool:
+        """Undo a step that ran out of memory, and halve the next. False if it was one token, which cannot be halved."""
+        size = self.pool.page_size
+        for span in spans:
+            for page in span.sequence.pages[span.start // size : span.end // size]:
+                self.pool.withdraw(page)
+        resident = [sequence for sequence in self._sequences if sequence.pages]
+        for sequence in resident:
+            self._preempt(sequence)
+        tokens = sum(span.end - span.start for span in spans)
+        self.budget = max(1, tokens // 2)
+        self._seats = max(1, len(resident) // 2)
+        return tokens > 1 or len(resident) > 1
+
+    def _grow(self, sequence: Sequence) -> None:
+        while sequence.pages and self._missing(sequence) > 0:
+            if self.pool.free:
+                sequence.pages.append(self.pool.take())
+            else:
+                self._preempt(next(each for each in reversed(self._sequences) if each.pages))
+
+    def _admit(self, sequence: Sequence) -> bool:
+        others = [each for each in self._sequences if each.pages]
+        self._adopt_prefix(sequence)
+        # A spare page for each of the others keeps the newcomer from being preempted at once.
+        while others and (len(others) >= self._seats or self.pool.free < self._missing(sequence) + len(others)):
+            if others[-1].priority <= sequence.priority:
+                self._release(sequence)
+                if not sequence.preemptions:
+                    sequence.cached = 0
+                return False
+            self._preempt(others.pop())
+        sequence.pages += [self.pool.take() for _ in range(self._missing(sequence))]
+        return True
+
+    def _adopt_prefix(self, sequence: Sequence) -> None:
+        size = self.pool.page_size
+        for index in range(sequence.computed // size, sequence.wanted_from // size if self._prefix_cache else 0):
+            page = self.pool.share(sequence.digest(index, size))
+            if page is None:
+                return
+            self.pool.release(sequence.pages[index : index + 1])
+            sequence.pages[index : index + 1] = [page]
+            if not sequence.preemptions:
+                sequence.cached += (index + 1) * size - sequence.computed
+            sequence.computed = (index + 1) * size
+
+    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
+        size = self.pool.page_size
+        for index in range(start // size, end // size if self._prefix_cache else 0):
+            self.pool.publish(sequence.pages[index], sequence.digest(index, size))
+
+    def _missing(self, sequence: Sequence) -> int:
+        return self.pool.pages_for(len(sequence.tokens)) - len(sequence.pages)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        sequence.preemptions += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        sequence.pages = []
+        sequence.computed = 0

@@ -1,0 +1,1 @@
+"""Guessing tokens ahead, so that one step can confirm several."""

@@ -1,0 +1,110 @@
+"""Drafts with a small model, whose KV cache lies on the same page numbers as the target's."""
+
+import time
+from collections import abc
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tokenspool_worker.engines.transformers.generation import Generation
+from tokenspool_worker.engines.transformers.logits import Row
+from tokenspool_worker.engines.transformers.runners.runner import Chunk, Runner
+from tokenspool_worker.engines.transformers.sequence import Sequence
+from tokenspool_worker.engines.transformers.speculation.guess import Guess, HitRate
+from tokenspool_worker.engines.transformers.speculation.step_cost import StepCost
+
+_CONFIDENCE_BINS = 8
+
+
+@dataclass(slots=True)
+class _Progress:
+    """The draft cache holds the first `computed` tokens of a sequence, and then `guessed`."""
+
+    preemptions: int
+    computed: int = 0
+    guessed: list[int] = field(default_factory=list)
+
+
+class DraftModel:
+    """It reads a sequence only when asked to draft for it, so it costs nothing while it is not worth using."""
+
+    def __init__(self, runner: Runner, cost: StepCost, *, context: int, vocab_size: int, step_tokens: int) -> None:
+        self.cost = cost
+        self.hit_rate = HitRate(0.65)
+        self.context = context
+        self._runner = runner
+        self._vocab_size = vocab_size
+        self._step_tokens = step_tokens
+        self._by_confidence = [HitRate(0.2 + 0.8 * (n + 0.5) / _CONFIDENCE_BINS) for n in range(_CONFIDENCE_BINS)]
+        self._progress: dict[str, _Progress] = {}
+        # The digest of what each full page holds in the draft cache.
+        self._filled: dict[int, bytes] = {}
+
+    def backlog(self, sequence: Sequence) -> int:
+        """How many tokens it must read before it can guess. Call it before each new draft."""
+        progress = self._progress.get(sequence.id)
+        if progress is None or progress.preemptions != sequence.preemptions:
+            progress = self._progress[sequence.id] = _Progress(sequence.preemptions)
+        last, size = len(sequence.tokens) - 1, self._runner.page_size
+        for guess in progress.guessed:
+            if progress.computed >= last or sequence.tokens[progress.computed] != guess:
+                break
+            progress.computed += 1
+        progress.guessed = []
+        progress.computed = min(progress.computed, last)
+        for index in range(progress.computed // size, last // size):
+            if self._filled.get(sequence.pages[index]) != sequence.digest(index, size):
+                break
+            progress.computed = (index + 1) * size
+        return len(sequence.tokens) - progress.computed
+
+    def guess(self, drafts: abc.Mapping[Generation, list[Guess]]) -> dict[Generation, tuple[Guess, float]]:
+        """One more token for each draft, with its confidence. A sequence with a long backlog only catches up."""
+        chunks, budget = {}, max(self._step_tokens, len(drafts))
+        for generation, draft in drafts.items():
+            if budget:
+                chunks[generation] = self._chunk(generation.sequence, draft, budget)
+                budget -= len(chunks[generation].tokens)
+        started = time.perf_counter()
+        rows = self._runner.forward(list(chunks.values())).rows
+        self.cost.observe(sum(len(chunk.tokens) for chunk in chunks.values()), time.perf_counter() - started)
+        for generation, chunk in chunks.items():
+            self._note(generation.sequence, chunk)
+        ready = [(generation, chunk.end) for generation, chunk in chunks.items() if chunk.wanted]
+        return {each: self._pick(each, row, position) for (each, position), row in zip(ready, rows, strict=True)}
+
+    def forget(self, sequence_id: str) -> None:
+        self._progress.pop(sequence_id, None)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _chunk(self, sequence: Sequence, draft: list[Guess], budget: int) -> Chunk:
+        if draft:
+            return Chunk(sequence.id, [draft[-1].token], len(sequence.tokens) + len(draft) - 1, sequence.pages, 1)
+        start = self._progress[sequence.id].computed
+        tokens = sequence.tokens[start : start + budget]
+        return Chunk(sequence.id, tokens, start, sequence.pages, int(start + len(tokens) == len(sequence.tokens)))
+
+    def _note(self, sequence: Sequence, chunk: Chunk) -> None:
+        progress, size = self._progress[sequence.id], self._runner.page_size
+        for index in range(chunk.start // size, (chunk.end - 1) // size + 1):
+            if (index + 1) * size <= min(chunk.end, len(sequence.tokens)):
+                self._filled[sequence.pages[index]] = sequence.digest(index, size)
+            else:
+                self._filled.pop(sequence.pages[index], None)
+        if chunk.start < len(sequence.tokens):
+            progress.computed = chunk.end
+        else:
+            progress.guessed += chunk.tokens
+
+    def _pick(self, generation: Generation, row: Row, position: int) -> tuple[Guess, float]:
+        logits = row[: self._vocab_size]
+        if not np.isfinite(top := logits.max()):
+            return Guess(0, (self._by_confidence[0], self.hit_rate)), 0.0
+        # With the target's own noise, the two models agree far more often than two independent draws would.
+        token = generation.sampler.pick(logits, position)
+        weights = np.exp(logits - top)
+        confidence = float(weights[token] / weights.sum())
+        rate = self._by_confidence[min(int(confidence * _CONFIDENCE_BINS), _CONFIDENCE_BINS - 1)]
+        return Guess(token, (rate, self.hit_rate)), confidence

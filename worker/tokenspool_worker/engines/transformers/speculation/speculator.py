@@ -1,0 +1,144 @@
+"""Decides which sequences get drafts, from where, and how long.
+
+A drafted token is worth its place when its chance of being accepted exceeds the tokens that the batch would have made
+in the time that it adds to the step. In a batch that is already compute-bound, almost none is.
+"""
+
+import math
+from collections import abc
+from itertools import accumulate
+from operator import mul
+
+from tokenspool_worker.engines.transformers.generation import Generation
+from tokenspool_worker.engines.transformers.scheduler import Scheduler, Span
+from tokenspool_worker.engines.transformers.sequence import Sequence
+from tokenspool_worker.engines.transformers.speculation.draft_model import DraftModel
+from tokenspool_worker.engines.transformers.speculation.guess import Guess
+from tokenspool_worker.engines.transformers.speculation.ngram import NgramProposer
+from tokenspool_worker.engines.transformers.speculation.step_cost import StepCost
+
+_LONGEST_DRAFT = 15
+# Covers the costs that `StepCost` does not see, such as attention and sampling.
+_LEAST_CHANCE = 0.1
+# The number of steps over which reading a backlog has to pay for itself.
+_HORIZON = 64
+# While the draft model rests, its record fades, so that it is tried again.
+_RESTING_MEMORY = 0.99
+
+Drafts = dict[Generation, list[Guess]]
+
+
+class Speculator:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        cost: StepCost,
+        ngrams: NgramProposer | None = None,
+        model: DraftModel | None = None,
+        *,
+        length: int | None = None,
+        confidence: float | None = None,
+    ) -> None:
+        self.cost = cost
+        self._scheduler = scheduler
+        self._ngrams = ngrams
+        self._model = model
+        self._length = length
+        self._confidence = confidence
+        self._guesses: dict[str, list[Guess]] = {}
+
+    def propose(self, spans: list[Span], generations: abc.Mapping[str, Generation]) -> dict[str, list[int]]:
+        """Drafts to follow these spans, by sequence id, with pages reserved for them."""
+        self._guesses = {}
+        if not self._ngrams and not self._model:
+            return {}
+        tokens = sum(span.end - span.start for span in spans)
+        spare = self._scheduler.budget - tokens
+        flowing = [generations[each.sequence.id] for each in spans if each.start == len(each.sequence.tokens) - 1]
+        limits = {each: min(self._length or _LONGEST_DRAFT, each.remaining - 1, spare) for each in flowing}
+        limits = {each: limit for each, limit in limits.items() if limit > 0}
+        drafts = {each: self._ngrams.propose(each.sequence, n) if self._ngrams else [] for each, n in limits.items()}
+        if self._model and drafts:
+            drafts |= self._ask_model(self._model, drafts, limits, tokens)
+        # Guesses that are not sent still show whether their first token was right.
+        self._guesses = {each.sequence.id: draft for each, draft in drafts.items()}
+        return {
+            each.sequence.id: [g.token for g in drafts[each][: self._scheduler.room_for_draft(each.sequence, length)]]
+            for each, length in self._select(drafts, tokens, spare).items()
+        }
+
+    def learn(self, sequence: Sequence, drawn: abc.Sequence[int]) -> None:
+        for guess, token in zip(self._guesses.pop(sequence.id, ()), drawn, strict=False):
+            for rate in guess.rates:
+                rate.observe(guess.token == token)
+
+    def forget(self, sequence_id: str) -> None:
+        for proposer in (self._ngrams, self._model):
+            if proposer:
+                proposer.forget(sequence_id)
+
+    def close(self) -> None:
+        if self._model:
+            self._model.close()
+
+    def _select(self, drafts: Drafts, tokens: int, spare: int) -> dict[Generation, int]:
+        """Take the likeliest guesses of the whole batch while each raises the expected tokens a second."""
+        chances = [
+            (chance, generation)
+            for generation, draft in drafts.items()
+            for chance in accumulate((guess.odds for guess in draft), mul)
+        ]
+        chances.sort(key=lambda pair: -pair[0])
+        lengths: dict[Generation, int] = {}
+        expected = float(tokens)
+        for taken, (chance, generation) in enumerate(chances[:spare]):
+            if not self._length and chance <= self._price(expected, tokens + taken):
+                break
+            lengths[generation] = lengths.get(generation, 0) + 1
+            expected += chance
+        return lengths
+
+    def _price(self, expected: float, tokens: int, drafting: float = 0) -> float:
+        """What one more token costs, in tokens, where a step of `tokens` yields `expected`."""
+        step = self.cost.seconds(tokens)
+        if not step:
+            return math.inf
+        return max(_LEAST_CHANCE, expected * (self.cost.seconds(tokens + 1) - step + drafting) / step)
+
+    def _ask_model(self, model: DraftModel, copied: Drafts, limits: dict[Generation, int], tokens: int) -> Drafts:
+        drafts: Drafts = {}
+        for generation, copy in copied.items():
+            sequence = generation.sequence
+            if (copy and copy[0].odds >= model.hit_rate.value) or len(sequence.tokens) >= model.context:
+                continue
+            reading = model.cost.seconds(model.backlog(sequence)) / min(generation.remaining, _HORIZON)
+            price = self._price(tokens, tokens, reading + model.cost.seconds(len(copied)) / len(copied))
+            if self._length or model.hit_rate.value - (copy[0].odds if copy else 0) / 2 > price:
+                drafts[generation] = []
+        if not drafts:
+            model.hit_rate.fade(_RESTING_MEMORY)
+        growing = dict(drafts)
+        while growing:
+            guesses = model.guess(growing)
+            for generation, (guess, confidence) in guesses.items():
+                if confidence >= (self._confidence or 0):
+                    drafts[generation].append(guess)
+            drafted = sum(map(len, drafts.values()))
+            expected = tokens + sum(sum(accumulate((g.odds for g in draft), mul)) for draft in drafts.values())
+            price = self._price(expected, tokens + drafted, model.cost.seconds(len(growing)) / len(growing))
+            growing = {
+                each: drafts[each]
+                for each, (_, confidence) in guesses.items()
+                if confidence >= (self._confidence or 0) and self._goes_on(model, each, drafts[each], limits, price)
+            }
+        return {generation: draft for generation, draft in drafts.items() if draft}
+
+    def _goes_on(
+        self, model: DraftModel, generation: Generation, draft: list[Guess], limits: dict[Generation, int], price: float
+    ) -> bool:
+        sequence, length = generation.sequence, len(draft)
+        if length >= min(limits[generation], model.context - len(sequence.tokens)):
+            return False
+        if not self._length and math.prod(guess.odds for guess in draft) * model.hit_rate.value <= price:
+            return False
+        return self._scheduler.room_for_draft(sequence, length + 1) > length
