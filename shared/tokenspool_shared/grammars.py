@@ -1,6 +1,10 @@
 """A request's grammar in llguidance's terms, and whether it can be enforced."""
 
 import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
 
 from llguidance import LLMatcher
 
@@ -9,7 +13,10 @@ from tokenspool_shared.requests import Grammar
 
 # With free white space, a small model can pad for ever instead of closing its object. These separators leave it none.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LONGEST_CAUSE = 400
+_HOLDS_SCHEMA = ("items", "additionalProperties", "additionalItems")
+_HOLDS_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "anyOf", "allOf", "oneOf", "prefixItems")
+_MOST_SUSPECTS = 2000
+_LONGEST_CAUSE = 300
 
 
 def llguidance_grammar(grammar: Grammar) -> str:
@@ -19,7 +26,8 @@ def llguidance_grammar(grammar: Grammar) -> str:
     if grammar.regex is not None:
         return LLMatcher.grammar_from_regex(grammar.regex)
     choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in grammar.choice or ())
-    return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
+    # Lark's strings are JSON's, except that DEL must be escaped too.
+    return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + choices.replace("\x7f", "\\u007f"))
 
 
 def check_grammar(grammar: Grammar, param: str) -> None:
@@ -28,10 +36,57 @@ def check_grammar(grammar: Grammar, param: str) -> None:
         raise _refusal(param, "it must be exactly one of a JSON schema, a regex and a list of choices")
     if grammar.choice == []:
         raise _refusal(param, "the list of choices is empty")
+    fault = _fault(grammar)
+    if fault is None:
+        return
+    place = _locate(grammar.json_schema, fault) if grammar.json_schema else None
+    raise _refusal(param, f"{place}: {_plainly(fault)}" if place else _plainly(fault))
+
+
+def _fault(grammar: Grammar) -> str | None:
     failed, messages = LLMatcher.validate_grammar_with_warnings(llguidance_grammar(grammar))
-    if failed:
-        raise _refusal(param, messages[0])
+    return messages[0] if failed else None
+
+
+def _locate(schema: dict[str, Any], fault: str) -> str | None:
+    """llguidance seldom says where a fault is, so look for the keyword that gives the same fault alone."""
+    for path, keyword, value in islice(_keywords(schema, "#"), _MOST_SUSPECTS):
+        if _fault(Grammar(json_schema={keyword: value})) == fault:
+            return f"`{keyword}` at {path}"[:_LONGEST_CAUSE]
+    return None
+
+
+def _keywords(schema: Any, path: str) -> Iterator[tuple[str, str, Any]]:
+    """Each keyword with its subschemas emptied, so that trying them all reads the schema only once."""
+    if not isinstance(schema, dict):
+        return
+    for keyword, value in schema.items():
+        if keyword in _HOLDS_SCHEMA:
+            yield path, keyword, _emptied(value)
+            yield from _keywords(value, f"{path}/{keyword}")
+        elif keyword in _HOLDS_SCHEMAS and isinstance(value, dict | list):
+            children = value if isinstance(value, dict) else dict(enumerate(value))
+            emptied = {name: _emptied(child) for name, child in children.items()}
+            yield path, keyword, emptied if isinstance(value, dict) else list(emptied.values())
+            for name, child in children.items():
+                yield from _keywords(child, f"{path}/{keyword}/{name}")
+        else:
+            yield path, keyword, value
+
+
+def _emptied(schema: Any) -> Any:
+    return {} if isinstance(schema, dict) else schema
+
+
+def _plainly(fault: str) -> str:
+    """On one line, without llguidance's listing of its own grammar or its advice on options that are not offered."""
+    if "coerce_one_of" in fault:
+        return "`oneOf` is supported only where its branches plainly exclude each other. Use `anyOf`"
+    if reason := re.search(r"^error: (.+)$", fault, re.MULTILINE):
+        return f"invalid regex: {reason[1]}"
+    first_line = re.sub(r"^at \d+\(\d+\): ", "", fault.partition("\n")[0])
+    return first_line.replace("Unimplemented keys", "unsupported keywords")[:_LONGEST_CAUSE]
 
 
 def _refusal(param: str, cause: str) -> Refusal:
-    return Refusal("invalid_grammar", f"`{param}` cannot be enforced: {cause[:_LONGEST_CAUSE]}", param=param)
+    return Refusal("invalid_grammar", f"`{param}` cannot be enforced: {cause}.", param=param)

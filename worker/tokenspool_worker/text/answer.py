@@ -26,7 +26,8 @@ class Answer:
         self._stops = Scanner(plan.stop)
         self._splitter = ReasoningSplitter(plan.thinking, transcript.reasoning) if plan.thinking else None
         self._parser = ToolParser(plan.tools, transcript) if plan.tools else None
-        markers = [THINK_OPEN, THINK_CLOSE] if plan.thinking else []
+        # A stop string may spell a special token, which it must then get to see.
+        markers = [*plan.stop, THINK_OPEN, THINK_CLOSE] if plan.thinking else [*plan.stop]
         if plan.tools:
             markers += SYNTAXES[plan.tools.format].markers
         self._detokenizer = Detokenizer(tokenizer, starts_text=not prompt.continues_text, markers=markers)

@@ -27,6 +27,8 @@ def load_tokenizer(source: "Source", settings: ModelSettings) -> "HubTokenizer":
     override = named_template(settings.chat_template) if settings.chat_template else None
     folder = source.gguf_file.parent if source.gguf_file else source.folder
     options: dict[str, Any] = {"gguf_file": source.gguf_file.name} if source.gguf_file else {}
+    # mistral-common's tokenizer, which transformers prefers where it is installed, has no template and hides markers.
+    options["mistral_format"] = False
     try:
         backend = AutoTokenizer.from_pretrained(
             folder, local_files_only=True, trust_remote_code=settings.trust_remote_code, **options
@@ -41,7 +43,7 @@ def load_tokenizer(source: "Source", settings: ModelSettings) -> "HubTokenizer":
 
 
 class HubTokenizer:
-    """`backend` is the transformers tokenizer, for libraries that want one. Nothing done to it reaches this object."""
+    """`backend` is the transformers tokenizer, for libraries that want one."""
 
     def __init__(
         self, backend: Any, end_ids: Iterable[int] = (), override: tuple[ChatTemplate, Sequence[str]] | None = None
@@ -62,10 +64,11 @@ class HubTokenizer:
         adds_start = self.encode("a", add_special_tokens=True)[:1] == [backend.bos_token_id]
         self._owed_start: str = backend.bos_token if override and adds_start else ""
 
-        ends = [*(override[1] if override else ())]
-        ends += [token for token in _TURN_END_TOKENS if token in (self.chat_template or "") and token in self._ids]
-        self.turn_ends = tuple(end for end in ends if end not in self._ids)
-        known = {*end_ids, backend.eos_token_id, *map(self._ids.get, ends)}
+        added_ids = {token: token_id for token_id, token in spellings.items()}
+        named_ends = override[1] if override else ()
+        self.turn_ends = tuple(end for end in named_ends if end not in added_ids)
+        used_ends = [token for token in _TURN_END_TOKENS if token in (self.chat_template or "")]
+        known = {*end_ids, backend.eos_token_id, *map(added_ids.get, (*named_ends, *used_ends))}
         self.end_ids = frozenset(token_id for token_id in known if token_id is not None and token_id in self._bytes)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

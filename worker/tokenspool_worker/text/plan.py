@@ -53,7 +53,9 @@ def plan_job(request: GenerateRequest, defaults: Sampling, tokenizer: Tokenizer,
     tools, grammar = plan_tools(request, tokenizer.chat_template)
     _check_capabilities(request, grammar, info)
     if grammar:
-        # A finished grammar allows nothing but an end token.
+        if request.sampling.ignore_eos:
+            message = "`ignore_eos` cannot go with structured output, which ends with an end token. Leave it out."
+            raise Refusal("unsupported_parameter", message, param="ignore_eos")
         sampling = sampling.model_copy(update={"ignore_eos": None})
     window = Window(
         context=info.context,
@@ -65,8 +67,10 @@ def plan_job(request: GenerateRequest, defaults: Sampling, tokenizer: Tokenizer,
     )
     end_ids, stop, thinking = tokenizer.end_ids, request.stop, None
     if request.messages is None:
+        if not request.prompts:
+            raise Refusal("invalid_request", "`prompt` is empty. Send at least one prompt.", param="prompt")
         infill = Infill.of(tokenizer, _start_ids(tokenizer)) if request.suffix else None
-        prompts = [_plan_prompt(prompt, request, infill, window, tokenizer, info) for prompt in request.prompts or [""]]
+        prompts = [_plan_prompt(prompt, request, infill, window, tokenizer, info) for prompt in request.prompts]
         end_ids |= infill.end_ids if infill else frozenset()
     else:
         prompt, thinking = _plan_chat(request, grammar, window, tokenizer, info)
@@ -100,12 +104,12 @@ def can_resume(plan: Plan, info: ModelInfo) -> bool:
 
 def _count_candidates(request: GenerateRequest, info: ModelInfo) -> int:
     if request.n < 1:
-        raise Refusal("invalid_value", f"`n` is {request.n}, but must be 1 or more.", param="n")
+        raise Refusal("invalid_request", f"`n` is {request.n}, but must be 1 or more.", param="n")
     if request.best_of is None or request.best_of == request.n:
         return request.n
     if request.best_of < request.n:
         message = f"`best_of` is {request.best_of}, but must be at least `n`, which is {request.n}."
-        raise Refusal("invalid_value", message, param="best_of")
+        raise Refusal("invalid_request", message, param="best_of")
     require_capability(info, "logprobs", "best_of")
     return request.best_of
 

@@ -40,12 +40,12 @@ def check_token_ids(token_ids: list[int], info: ModelInfo, param: str) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < info.vocab_size:
             message = f"`{param}` has the token id {token_id}, but this model's ids are 0 to {info.vocab_size - 1}."
-            raise Refusal("invalid_value", message, param=param)
+            raise Refusal("invalid_request", message, param=param)
 
 
 def _check_finite(param: str, *values: float) -> None:
     if not all(map(math.isfinite, values)):
-        raise Refusal("invalid_value", f"`{param}` takes only finite numbers.", param=param)
+        raise Refusal("invalid_request", f"`{param}` takes only finite numbers.", param=param)
 
 
 def _unsupported(info: ModelInfo, param: str) -> Refusal:

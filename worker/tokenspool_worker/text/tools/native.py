@@ -22,9 +22,12 @@ def signature(tool: Tool) -> dict[str, Any]:
 def parsed_call(call: ToolCall) -> dict[str, Any]:
     """Templates write the arguments as JSON themselves. Arguments that are not JSON stay text."""
     try:
-        return {"name": call.name, "arguments": orjson.loads(call.arguments or "{}")}
-    except orjson.JSONDecodeError:
-        return {"name": call.name, "arguments": call.arguments}
+        arguments = orjson.loads(call.arguments or "{}")
+        # Fails on nesting that is too deep for a template to write.
+        orjson.dumps(arguments)
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        arguments = call.arguments
+    return {"name": call.name, "arguments": arguments}
 
 
 def with_tool_fields(turn: dict[str, Any], message: Message, tool_format: ToolFormat) -> list[dict[str, Any]]:

@@ -60,7 +60,7 @@ def _callable_tools(request: GenerateRequest) -> list[Tool]:
     if not tools:
         wanted = "a tool" if request.forced_tool is None else f"the tool {request.forced_tool!r}"
         message = f"`tool_choice` asks for {wanted}, which `tools` does not have. Add it there."
-        raise Refusal("invalid_value", message, param="tool_choice")
+        raise Refusal("invalid_request", message, param="tool_choice")
     return tools
 
 

@@ -23,7 +23,7 @@ class ToolParser:
         self._syntax = SYNTAXES[use.format]
         self._transcript = transcript
         self._opener = Scanner([self._syntax.opener])
-        self._separators = tuple(sorted(filter(None, (self._syntax.opener, *self._syntax.fillers)), key=len))[::-1]
+        self._separators = tuple(filter(None, (self._syntax.opener, *self._syntax.fillers)))
         self._reader: CallReader | None = None
         # What the gap holds beyond white space and separators. None while in text.
         self._gap: str | None = ""
@@ -99,7 +99,7 @@ class ToolParser:
     def _without_separators(self, gap: str) -> str:
         while gap := gap.lstrip():
             # "[" is a separator, but may also be the start of "[TOOL_CALLS]".
-            if gap not in self._separators[:1] and self._syntax.opener.startswith(gap):
+            if gap != self._syntax.opener and self._syntax.opener.startswith(gap):
                 break
             separator = next(filter(gap.startswith, self._separators), None)
             if separator is None:
@@ -120,8 +120,7 @@ class ToolParser:
         if reader.opened:
             # A call whose arguments are whole stands, even where its last brace is missing.
             self._complete_calls += 1
-            self._gap, self._held, self._follows_call = "", [], True
-            self._announced = self._announced and not self._syntax.name_ends
+            self._gap, self._held, self._announced, self._follows_call = "", [], False, True
             if progress == "broken" and not self.satisfied:
                 self._read_gap("", character)
         else:
