@@ -13,6 +13,7 @@ from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.transformers.cache_plan import MB, plan_cache
 from tokenspool_worker.engines.transformers.engine import TransformersEngine
 from tokenspool_worker.engines.transformers.grammar import GrammarCompiler
+from tokenspool_worker.engines.transformers.loading.footprint import weights_bytes
 from tokenspool_worker.engines.transformers.memory import cache_room, return_freed_memory
 from tokenspool_worker.engines.transformers.pages import PagePool
 from tokenspool_worker.engines.transformers.runners.architecture import model_context
@@ -108,7 +109,7 @@ def _make_ready(settings: ModelSettings, load_model: LoadModel, longest: int | N
     context = settings.context or own_context or _DEFAULT_CONTEXT
     if longest:
         context = min(longest, own_context or longest)
-    check_context(config, context)
+    _check_context(config, context)
     devices = frozenset(parameter.device for parameter in model.parameters())
     quantizer = getattr(model, "hf_quantizer", None)
     method = quantizer.quantization_config.quant_method if quantizer else None
@@ -126,7 +127,7 @@ def _make_ready(settings: ModelSettings, load_model: LoadModel, longest: int | N
         dtype=str(model.dtype).removeprefix("torch."),
         quantization=settings.quantize or getattr(method, "value", method),
         device=",".join(sorted(map(str, devices))),
-        weights_bytes=_weights_bytes(model),
+        weights_bytes=weights_bytes(model),
     )
     runner = RunnerChoice(model, load_model, settings, context).choose()
     return _Ready(runner, info.model_copy(update={"kernels": runner.name}), devices)
@@ -149,16 +150,10 @@ def _make_draft_ready(settings: ModelSettings, load_draft: LoadModel, target: _R
     return draft
 
 
-def check_context(config: Any, context: int) -> None:
+def _check_context(config: Any, context: int) -> None:
     limit = model_context(config)
     rope = getattr(config, "rope_parameters", None) or {}
     if limit and rope.get("rope_type") in ("linear", "dynamic", "yarn"):
         limit = max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
     if limit and context > limit:
         raise StartError(f"`context` is {context}, and the model's is {limit}. Lower it, or scale the model's RoPE.")
-
-
-def _weights_bytes(model: Any) -> int:
-    """From the state dict, where quantised layers show their packed tensors. Tied weights count once."""
-    tensors = [each for each in model.state_dict().values() if isinstance(each, torch.Tensor)]
-    return sum({(each.device, each.data_ptr() or id(each)): each.nbytes for each in tensors}.values())

@@ -10,6 +10,7 @@ from tokenspool_worker.engines.encoders.load import encoder_kind, load_encoder
 from tokenspool_worker.engines.interface import LoadedGenerator, LoadedModel
 from tokenspool_worker.engines.sources import fetch_model
 from tokenspool_worker.engines.transformers.assembly import LoadModel, assemble
+from tokenspool_worker.engines.transformers.cores import usable_cores
 from tokenspool_worker.engines.transformers.loading.causal import check_options, load_causal_lm
 from tokenspool_worker.engines.transformers.options import CacheOptions
 from tokenspool_worker.text.hub_tokenizer import HubTokenizer, load_tokenizer
@@ -20,8 +21,7 @@ def load(settings: ModelSettings) -> LoadedModel:
     CacheOptions.of(settings)
     if settings.speculation == "draft" and not settings.draft_model:
         raise StartError("`speculation` is draft, but no `draft_model` is set. Name one, or use auto.")
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
+    torch.set_num_threads(settings.threads or usable_cores(torch.get_num_threads()))
     source = fetch_model(settings.model, settings, revision=settings.revision)
     if encoder_kind(source) is not None:
         return load_encoder(source, settings)

@@ -9,6 +9,9 @@ import torch
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.engines.transformers.native.build import load_library
+from tokenspool_worker.engines.transformers.native.runner import NativeRunner
+from tokenspool_worker.engines.transformers.native.weights import check_native
 from tokenspool_worker.engines.transformers.options import CacheOptions
 from tokenspool_worker.engines.transformers.runners import varlen_kernel
 from tokenspool_worker.engines.transformers.runners.architecture import check_packable, check_windows
@@ -58,10 +61,26 @@ class RunnerChoice:
 
     def _candidates(self) -> dict[str, Callable[[], Runner]]:
         plain = partial(self._packed, "plain", GatherKernel, self._cache.page_size or _PAGE_SIZE)
-        cpu = {"fbgemm": self._fbgemm, "plain": plain}
+        cpu = {"native": self._native, "fbgemm": self._fbgemm, "plain": plain}
         if self._settings.kernels != "auto":
             return {self._settings.kernels: cpu[self._settings.kernels]}
         return cpu if self._model.device.type == "cpu" else {"flash": self._flash, "plain": plain}
+
+    def _native(self) -> Runner:
+        self._check_unquantised_on_cpu()
+        if self._cache.int8:
+            raise Unsuitable("they have no int8 KV cache")
+        library = load_library(str(self._model.dtype).removeprefix("torch."))
+        check_native(self._model, library.lanes())
+        page_size = self._cache.page_size or _PAGE_SIZE
+        if page_size % library.lanes():
+            raise Unsuitable(f"page_size must be a multiple of {library.lanes()}")
+        tolerance = 0 if self._model.dtype == torch.float32 else NARROW_TOLERANCE
+        probe = self._probe(widen=True)
+        self._consumed = True
+        runner = NativeRunner(self._model, library, page_size=page_size, threads=torch.get_num_threads())
+        probe.check(runner, tolerance)
+        return runner
 
     def _fbgemm(self) -> Runner:
         self._check_unquantised_on_cpu()

@@ -1,0 +1,237 @@
+// One step of a Llama-like model over a packed batch. The structures are mirrored in structures.py.
+#include "attention.h"
+#include "matmul.h"
+
+// Small operations are shared out in blocks of this many tokens.
+#define TOKEN_BLOCK 4
+
+typedef struct {
+    Matrix qkv, out, gate_up, down;
+    // The last two are NULL unless each head is normalised.
+    const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
+    int window;
+} Layer;
+
+typedef struct {
+    Matrix embeddings, head;
+    const Layer *layers;
+    const float *final_norm, *frequencies;
+    int layer_count, hidden_size, inner_size, heads, kv_heads, head_size;
+    float epsilon, attention_scale, rope_scale;
+} Model;
+
+// `pages` is where the chunk's page numbers begin in the step's.
+typedef struct { int32_t row, length, start, wanted, pages; } Chunk;
+
+typedef struct {
+    // [layers][kv_heads][page_count] parts of pages.
+    cached *cache;
+    const Chunk *chunks;
+    const int32_t *tokens, *pages;
+    // [wanted rows][head.panel_count * PANEL].
+    float *logits;
+    int page_count, page_size, chunk_count;
+} Batch;
+
+typedef struct { float *data; int64_t stride; } Rows;
+// Of a chunk's (token, head) pairs for one key head, those from `first` on.
+typedef struct { int chunk, kv_head, first, count; } Tile;
+
+typedef struct {
+    const Model *model;
+    const Batch *batch;
+    int rows, layer;
+    const float *norm;
+    Rows hidden, normed, qkv, mixed, inner, rotations, scores;
+    int *chunk_of;
+    Tile *tiles;
+    int tile_count;
+} Step;
+
+int lanes(void) { return LANES; }
+
+INLINE float *row_of(Rows rows, int row) { return rows.data + row * rows.stride; }
+
+INLINE int position_of(const Step *step, int row) {
+    const Chunk *chunk = &step->batch->chunks[step->chunk_of[row]];
+    return chunk->start + row - chunk->row;
+}
+
+static History history_of(const Step *step, int chunk, int kv_head) {
+    const Batch *batch = step->batch;
+    int size = step->model->head_size;
+    int64_t first_page = ((int64_t)step->layer * step->model->kv_heads + kv_head) * batch->page_count;
+    cached *cache = batch->cache + first_page * 2 * batch->page_size * size;
+    return (History){cache, batch->pages + batch->chunks[chunk].pages, batch->page_size, size};
+}
+
+static void normalise(float *to, const float *from, const float *gain, int size, float epsilon) {
+    vec squares = splat(0);
+    for (int i = 0; i < size; i += LANES) squares = multiply_add(load(from + i), load(from + i), squares);
+    float scale = 1 / sqrtf(sum_of(squares) / size + epsilon);
+    for (int i = 0; i < size; i += LANES) store(to + i, load(from + i) * scale * load(gain + i));
+}
+
+#define EACH_ROW_OF_BLOCK for (int row = block * TOKEN_BLOCK; row < MIN(step->rows, (block + 1) * TOKEN_BLOCK); row++)
+
+static void embed_block(const void *job, int block, int thread) {
+    (void)thread;
+    const Step *step = job;
+    const Model *model = step->model;
+    EACH_ROW_OF_BLOCK {
+        read_output(&model->embeddings, step->batch->tokens[row], row_of(step->hidden, row));
+        float *rotation = row_of(step->rotations, row);
+        for (int i = 0, half = model->head_size / 2; i < half; i++) {
+            float angle = position_of(step, row) * model->frequencies[i];
+            rotation[i] = cosf(angle) * model->rope_scale;
+            rotation[half + i] = sinf(angle) * model->rope_scale;
+        }
+    }
+}
+
+static void normalise_block(const void *job, int block, int thread) {
+    (void)thread;
+    const Step *step = job;
+    const Model *model = step->model;
+    EACH_ROW_OF_BLOCK
+        normalise(row_of(step->normed, row), row_of(step->hidden, row), step->norm, model->hidden_size, model->epsilon);
+}
+
+// Rotates queries and keys, and puts keys and values in their pages.
+static void position_block(const void *job, int block, int thread) {
+    (void)thread;
+    const Step *step = job;
+    const Model *model = step->model;
+    const Layer *layer = &model->layers[step->layer];
+    int size = model->head_size, half = size / 2;
+    EACH_ROW_OF_BLOCK for (int head = 0; head < model->heads + model->kv_heads; head++) {
+        float *restrict x = row_of(step->qkv, row) + head * size;
+        const float *restrict rotation = row_of(step->rotations, row);
+        const float *gain = head < model->heads ? layer->query_norm : layer->key_norm;
+        if (gain) normalise(x, x, gain, size, model->epsilon);
+        for (int i = 0; i < half; i++) {
+            float a = x[i], b = x[half + i];
+            x[i] = a * rotation[i] - b * rotation[half + i];
+            x[half + i] = b * rotation[i] + a * rotation[half + i];
+        }
+        if (head < model->heads) continue;
+        History history = history_of(step, step->chunk_of[row], head - model->heads);
+        remember(&history, position_of(step, row), x, x + model->kv_heads * size);
+    }
+}
+
+static void attend_tile(const void *job, int index, int thread) {
+    const Step *step = job;
+    const Model *model = step->model;
+    const Tile *tile = &step->tiles[index];
+    int size = model->head_size, sharing = model->heads / model->kv_heads;
+    float scaled[ROWS * size];
+    Queries queries = {
+        .history = history_of(step, tile->chunk, tile->kv_head),
+        .queries = scaled,
+        .window = model->layers[step->layer].window,
+        .scores = row_of(step->scores, thread * ROWS),
+        .score_stride = step->scores.stride,
+    };
+    for (int r = 0; r < tile->count; r++) {
+        int row = step->batch->chunks[tile->chunk].row + (tile->first + r) / sharing;
+        int column = (tile->kv_head * sharing + (tile->first + r) % sharing) * size;
+        for (int d = 0; d < size; d++) scaled[r * size + d] = row_of(step->qkv, row)[column + d] * model->attention_scale;
+        queries.outputs[r] = row_of(step->mixed, row) + column;
+        queries.positions[r] = position_of(step, row);
+    }
+    WITH_ROWS(tile->count, attend, &queries)
+}
+
+static void cut_tiles(Step *step) {
+    const Model *model = step->model;
+    for (int kv_head = 0; kv_head < model->kv_heads; kv_head++)
+        for (int chunk = 0; chunk < step->batch->chunk_count; chunk++) {
+            int pairs = step->batch->chunks[chunk].length * (model->heads / model->kv_heads);
+            for (int first = 0; first < pairs; first += ROWS)
+                step->tiles[step->tile_count++] = (Tile){chunk, kv_head, first, MIN(ROWS, pairs - first)};
+        }
+}
+
+static void each_block(Pool *pool, const Step *step, Task task) {
+    share_out(pool, (step->rows + TOKEN_BLOCK - 1) / TOKEN_BLOCK, task, step);
+}
+
+static void project(Pool *pool, const Step *step, const Matrix *matrix, Rows in, Rows out, Ending ending) {
+    if (step->rows) multiply(pool, (Product){matrix, in.data, out.data, in.stride, out.stride, step->rows, ending});
+}
+
+static void normalise_all(Pool *pool, Step *step, const float *gain) {
+    step->norm = gain;
+    each_block(pool, step, normalise_block);
+}
+
+// After the last attention, only the rows whose logits are wanted matter.
+static void keep_wanted_rows(Step *step) {
+    step->rows = 0;
+    for (const Chunk *chunk = step->batch->chunks; chunk < step->batch->chunks + step->batch->chunk_count; chunk++)
+        for (int row = chunk->row + chunk->length - chunk->wanted; row < chunk->row + chunk->length; row++) {
+            memmove(row_of(step->hidden, step->rows), row_of(step->hidden, row), step->hidden.stride * sizeof(float));
+            memmove(row_of(step->mixed, step->rows), row_of(step->mixed, row), step->mixed.stride * sizeof(float));
+            step->rows++;
+        }
+}
+
+static void run_layers(Pool *pool, Step *step) {
+    const Model *model = step->model;
+    each_block(pool, step, embed_block);
+    for (step->layer = 0; step->layer < model->layer_count; step->layer++) {
+        const Layer *layer = &model->layers[step->layer];
+        normalise_all(pool, step, layer->attention_norm);
+        project(pool, step, &layer->qkv, step->normed, step->qkv, STORE);
+        each_block(pool, step, position_block);
+        share_out(pool, step->tile_count, attend_tile, step);
+        if (step->layer == model->layer_count - 1) keep_wanted_rows(step);
+        project(pool, step, &layer->out, step->mixed, step->hidden, ADD);
+        normalise_all(pool, step, layer->mlp_norm);
+        project(pool, step, &layer->gate_up, step->normed, step->inner, GATE);
+        project(pool, step, &layer->down, step->inner, step->hidden, ADD);
+    }
+    normalise_all(pool, step, model->final_norm);
+    project(pool, step, &model->head, step->normed, (Rows){step->batch->logits, model->head.panel_count * PANEL}, STORE);
+}
+
+// Rows are an odd number of cache lines apart, or those of one tile would all compete for the same cache sets.
+static Rows new_rows(int count, int width, int *failed) {
+    int64_t stride = ((width + PANEL + 15) / 16 | 1) * 16;
+    float *data = aligned_alloc(64, count * stride * sizeof(float));
+    *failed |= !data;
+    return (Rows){data, stride};
+}
+
+// Returns nonzero when memory ran out.
+int forward(Pool *pool, const Model *model, const Batch *batch) {
+    const Chunk *last = &batch->chunks[batch->chunk_count - 1];
+    int rows = last->row + last->length, longest = 0, failed = 0;
+    for (const Chunk *chunk = batch->chunks; chunk <= last; chunk++) longest = MAX(longest, chunk->start + chunk->length);
+    Step step = {
+        .model = model,
+        .batch = batch,
+        .rows = rows,
+        .hidden = new_rows(rows, model->hidden_size, &failed),
+        .normed = new_rows(rows, model->hidden_size, &failed),
+        .qkv = new_rows(rows, model->layers->qkv.panel_count * PANEL, &failed),
+        .mixed = new_rows(rows, model->heads * model->head_size, &failed),
+        .inner = new_rows(rows, model->inner_size, &failed),
+        .rotations = new_rows(rows, model->head_size, &failed),
+        .scores = new_rows(pool->threads * ROWS, longest, &failed),
+        .chunk_of = malloc(rows * sizeof(int)),
+        .tiles = malloc((size_t)rows * model->heads * sizeof(Tile)),
+    };
+    failed |= !step.chunk_of || !step.tiles;
+    if (!failed) {
+        for (int chunk = 0; chunk < batch->chunk_count; chunk++)
+            for (int i = 0; i < batch->chunks[chunk].length; i++) step.chunk_of[batch->chunks[chunk].row + i] = chunk;
+        cut_tiles(&step);
+        run_layers(pool, &step);
+    }
+    void *owned[] = {step.hidden.data, step.normed.data,    step.qkv.data, step.mixed.data, step.inner.data,
+                     step.scores.data, step.rotations.data, step.chunk_of, step.tiles};
+    for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
+    return failed;
+}

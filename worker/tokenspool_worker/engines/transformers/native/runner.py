@@ -1,0 +1,76 @@
+"""Runs each step as one call into the C kernels, during which the GIL is free."""
+
+import ctypes
+import weakref
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenspool_worker.engines.transformers.logits import Logits
+from tokenspool_worker.engines.transformers.native.structures import Batch
+from tokenspool_worker.engines.transformers.native.weights import PackedWeights, reserve
+from tokenspool_worker.engines.transformers.runners.runner import Chunk
+
+
+class NativeRunner:
+    """The KV cache is float16 beside 16-bit weights, and float32 beside float32 ones."""
+
+    name = "native"
+    paged = True
+
+    def __init__(self, model: Any, library: ctypes.CDLL, *, page_size: int, threads: int) -> None:
+        self.page_size = page_size
+        self._library = library
+        self._vocab_size = model.lm_head.out_features
+        itemsize = model.dtype.itemsize
+        self._weights: PackedWeights | None = PackedWeights(model, library.lanes())
+        shape = self._weights.struct
+        self.token_bytes: int = 2 * shape.layer_count * shape.kv_heads * shape.head_size * itemsize
+        self._cache = torch.empty(0)
+        self._page_count = 0
+        self._logits = np.empty((0, shape.head.panel_count * 2 * library.lanes()), np.float32)
+        self._pool = library.open_pool(threads)
+        if not self._pool:
+            raise MemoryError
+        self._close_pool = weakref.finalize(self, library.close_pool, self._pool)
+        # At exit, another thread may still be inside a step.
+        self._close_pool.atexit = False
+
+    def allocate(self, pages: int) -> None:
+        # Each head of each layer has its own stretch, so huge pages would take far more than is in use.
+        self._cache = reserve(pages * self.page_size * self.token_bytes, "MADV_NOHUGEPAGE")
+        self._page_count = pages
+
+    def forward(self, chunks: Sequence[Chunk]) -> Logits:
+        if self._weights is None:
+            raise RuntimeError("The runner is closed.")
+        table, tokens, pages, wanted = array("i"), array("i"), array("i"), 0
+        for chunk in chunks:
+            table.extend((len(tokens), len(chunk.tokens), chunk.start, chunk.wanted, len(pages)))
+            tokens.fromlist(chunk.tokens)
+            pages.fromlist(chunk.pages)
+            wanted += chunk.wanted
+        if wanted > len(self._logits):
+            self._logits = np.empty((wanted, self._logits.shape[1]), np.float32)
+        batch = Batch(
+            self._cache.data_ptr(),
+            *(numbers.buffer_info()[0] for numbers in (table, tokens, pages)),
+            self._logits.ctypes.data,
+            self._page_count,
+            self.page_size,
+            len(chunks),
+        )
+        if self._library.forward(self._pool, ctypes.byref(self._weights.struct), ctypes.byref(batch)):
+            raise MemoryError
+        return Logits(self._logits[:wanted, : self._vocab_size])
+
+    def forget(self, sequence_id: str) -> None:
+        """It keeps nothing outside the pages."""
+
+    def close(self) -> None:
+        self._close_pool()
+        self._weights = None
+        self._cache = torch.empty(0)
