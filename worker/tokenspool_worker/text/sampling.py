@@ -27,8 +27,8 @@ def resolve_sampling(asked: Sampling, defaults: Sampling, info: ModelInfo) -> Sa
 
 
 def engine_params(sampling: Sampling, seed: int) -> SamplingParams:
-    given = sampling.model_dump(exclude_none=True, exclude={"max_tokens", "ignore_eos"})
-    return SamplingParams(**given | {"seed": seed, "top_k": max(sampling.top_k or 0, 0)})
+    given = sampling.model_dump(exclude_none=True, exclude={"max_tokens", "ignore_eos", "top_k"})
+    return SamplingParams(seed=seed, top_k=max(sampling.top_k or 0, 0), **given)
 
 
 def require_capability(info: ModelInfo, capability: str, param: str) -> None:
