@@ -18,6 +18,25 @@ Capability = Literal[
     "resume_penalties",
 ]
 
+# The load options that can be stored over HTTP. None of them names a program, a file or code to run.
+LIVE_OPTIONS = frozenset(
+    {
+        "slots",
+        "reserved_slots",
+        "revision",
+        "dtype",
+        "quantize",
+        "context",
+        "kv_cache_mb",
+        "step_tokens",
+        "prefix_cache",
+        "speculation",
+        "draft_model",
+        "draft_tokens",
+        "draft_confidence",
+    }
+)
+
 
 class ModelInfo(Frozen):
     """A loaded model. A job continues on another worker only where `fingerprint` is the same."""

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from tokenspool_shared.errors import Refusal
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.outputs import ToolCall
 
@@ -93,3 +94,10 @@ class RerankRequest(Frozen):
 
 JobRequest = GenerateRequest | EmbedRequest | RerankRequest
 JOB_REQUEST: TypeAdapter[JobRequest] = TypeAdapter(Annotated[JobRequest, Field(discriminator="kind")])
+
+_WORK: dict[Kind, str] = {"generate": "generate text", "embed": "embed text", "rerank": "rerank documents"}
+
+
+def wrong_kind(model: str, serves: Kind, asked: Kind) -> Refusal:
+    message = f"The model {model!r} can {_WORK[serves]}, but it cannot {_WORK[asked]}. Choose another model."
+    return Refusal("wrong_model_kind", message, param="model")

@@ -1,0 +1,29 @@
+"""Who is asking."""
+
+from dataclasses import dataclass
+
+from starlette.requests import HTTPConnection
+
+from tokenspool_shared.requests import Priority
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """What a caller makes belongs to `owner`. The admin sees what every owner made."""
+
+    owner: str
+    admin: bool = False
+    max_priority: Priority = "high"
+    max_queued: int | None = None
+
+    @property
+    def scope(self) -> str | None:
+        return None if self.admin else self.owner
+
+
+ANONYMOUS = Caller("default")
+
+
+def caller_of(request: HTTPConnection) -> Caller:
+    caller: Caller = request.scope.get("tokenspool.caller", ANONYMOUS)
+    return caller

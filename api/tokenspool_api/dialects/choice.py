@@ -1,0 +1,22 @@
+"""Which kind of body a job or a batch line has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenspool_api.dialects.body import JobBody
+from tokenspool_api.dialects.chat import ChatBody
+from tokenspool_api.dialects.completions import CompletionBody
+from tokenspool_shared.errors import Refusal
+
+BODY_BY_FIELD: dict[str, type[JobBody]] = {"messages": ChatBody, "prompt": CompletionBody}
+BODY_BY_ROUTE: dict[str, type[JobBody]] = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}
+
+
+def job_body_type(value: Mapping[str, Any]) -> type[JobBody]:
+    fields = [field for field in BODY_BY_FIELD if value.get(field) is not None]
+    if len(fields) != 1:
+        message = (
+            f"A job takes exactly one of {', '.join(BODY_BY_FIELD)}, and this has {' and '.join(fields) or 'none'}."
+        )
+        raise Refusal("invalid_value" if fields else "missing_parameter", message, param=(fields or ["messages"])[-1])
+    return BODY_BY_FIELD[fields[0]]

@@ -1,0 +1,69 @@
+"""Server-sent events, and noticing that a client has left."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+COMMENT = b": keep-alive\n\n"
+# JSON may hold these raw, but some clients split lines at them.
+_SEPARATORS = {"\x85": b"\\u0085", "\u2028": b"\\u2028", "\u2029": b"\\u2029"}
+
+
+def frame(data: bytes, event: str | None = None, event_id: int | None = None) -> bytes:
+    """One event whose data is a line of JSON."""
+    if not data.isascii():
+        for separator, escape in _SEPARATORS.items():
+            data = data.replace(separator.encode(), escape)
+    if event is None:
+        return b"data: %b\n\n" % data
+    if not event_id:
+        return b"event: %b\ndata: %b\n\n" % (event.encode(), data)
+    return b"id: %d\nevent: %b\ndata: %b\n\n" % (event_id, event.encode(), data)
+
+
+@asynccontextmanager
+async def while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Interrupt the block with `ClientDisconnect` when the client leaves."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        scope.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as scope:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if scope.expired():
+            raise ClientDisconnect from None
+        raise
+
+
+class EventStream(Response):
+    """The headers wait for the first chunk, which may be empty, so an error before it still gets its own status."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, chunks: AsyncGenerator[bytes], headers: Mapping[str, str] | None = None) -> None:
+        self.status_code = 200
+        self.background = None
+        self._chunks = chunks
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **(headers or {})})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            async with aclosing(self._chunks) as chunks, while_connected(receive):
+                first = await anext(chunks, b"")
+                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+                await send({"type": "http.response.body", "body": first, "more_body": True})
+                async for chunk in chunks:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                await send({"type": "http.response.body", "body": b""})

@@ -1,0 +1,1 @@
+"""Delivering finished jobs and batches to their owners' URLs."""

@@ -1,0 +1,193 @@
+"""The store as a worker sees it: claims, fenced writes and heartbeats."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+import redis
+
+from tokenspool_shared.errors import Problem
+from tokenspool_shared.events import LoggedTokens, StartedEvent, TokenEvent
+from tokenspool_shared.models import ModelConfig
+from tokenspool_shared.outputs import Output
+from tokenspool_shared.requests import Priority
+from tokenspool_shared.store.database import Database
+from tokenspool_shared.store.keys import key
+from tokenspool_shared.store.script import Script
+from tokenspool_shared.workers import Command, WorkerReport
+
+logger = logging.getLogger(__name__)
+
+TASK_NAME = "tokenspool.job"
+_CLAIM, _RESTART, _WRITE, _SYNC = map(Script, ("claim", "restart", "write", "sync"))
+_COUNTS = ("prompt_tokens", "cached_tokens", "drafted_tokens", "accepted_tokens")
+
+
+def queue_name(worker_id: str) -> str:
+    return key("queue", worker_id)
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """The right to write a job's next events, with everything needed to go on from its last one."""
+
+    job_id: str
+    token: str
+    owner: str
+    priority: Priority
+    attempt: int
+    seq: int
+    request: bytes
+    plan: bytes | None
+    config: ModelConfig
+    logged: list[LoggedTokens]
+    counts: dict[str, int]
+
+
+@dataclass(slots=True)
+class Write:
+    """What one job gained since event `seq`. The counts are totals, so that writing them twice is harmless."""
+
+    job_id: str
+    claim: str
+    seq: int
+    events: list[StartedEvent | LoggedTokens] = field(default_factory=list)
+    plan: str | None = None
+    counts: dict[str, int] = field(default_factory=dict)
+    ending: Output | Problem | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        events: list[tuple[str, str, tuple[int, ...]]] = []
+        text = ""
+        for item in self.events:
+            if isinstance(item, StartedEvent):
+                events.append(("started", item.to_json(), ()))
+            else:
+                events.append(("token", item.event.to_json(), item.token_ids))
+                text += item.event.text if item.event.index == 0 else ""
+        arguments = {"id": self.job_id, "claim": self.claim, "seq": self.seq, "events": events, "text": text}
+        if self.counts:
+            arguments["counts"] = self.counts
+        if self.plan:
+            arguments["plan"] = self.plan
+        if self.ending:
+            arguments["error" if isinstance(self.ending, Problem) else "output"] = self.ending.to_json()
+        return arguments
+
+
+@dataclass(frozen=True, slots=True)
+class SyncReply:
+    """`over` gives the job's status for each claim token that no longer stands."""
+
+    over: dict[str, str]
+    command: Command | None
+
+
+def _by_claim(pairs: Any) -> dict[str, str]:
+    return {claim.decode(): status.decode() for claim, status in pairs}
+
+
+def _config(stored: bytes | None) -> ModelConfig:
+    return ModelConfig.model_validate_json(stored) if stored else ModelConfig()
+
+
+class ClaimStore:
+    def __init__(self, database: Database, worker_id: str, name: str, lease: float) -> None:
+        self._database = database
+        self._worker_id = worker_id
+        self._name = name
+        self._lease = lease
+
+    def claim(self, job_id: str, token: str) -> Claim | str:
+        """The claim, or else the status of a job that is not this worker's to run."""
+        arguments = {"id": job_id, "claim": token, "worker": self._worker_id, "name": self._name, "lease": self._lease}
+        verdict, *rest = self._database.run(_CLAIM, arguments)
+        if not rest:
+            return str(verdict.decode())
+        state_json, request, plan, config, log = rest
+        state = orjson.loads(state_json)
+        return Claim(
+            job_id=job_id,
+            token=token,
+            owner=state["owner"],
+            priority=state["priority"],
+            attempt=int(state["attempt"]),
+            seq=int(state["seq"]),
+            request=request,
+            plan=plan,
+            config=_config(config),
+            logged=[
+                LoggedTokens(TokenEvent.model_validate_json(fields[5]), tuple(map(int, fields[7].split())))
+                for _, fields in log
+                if fields[3] == b"token"
+            ],
+            counts={name: int(state[name]) for name in _COUNTS if name in state},
+        )
+
+    def restart(self, claim: Claim) -> bool:
+        """Empty the job's log, unless somebody has read it."""
+        return bool(self._database.run(_RESTART, {"id": claim.job_id, "claim": claim.token}))
+
+    def write(self, writes: Sequence[Write]) -> dict[str, str]:
+        """Gives the job's status for each claim token that no longer stands."""
+        return _by_claim(self._database.run(_WRITE, {"writes": [write.arguments() for write in writes]}))
+
+    def sync(
+        self,
+        report: WorkerReport,
+        claims: Mapping[str, str],
+        *,
+        keep: Collection[str] = (),
+        crashed: bool = False,
+        leaving: bool = False,
+    ) -> SyncReply:
+        """Report, and renew the leases of `claims` (token to job id).
+
+        A worker that is not `ready` hands back every job but those whose ids are in `keep`.
+        """
+        arguments = {
+            "id": self._worker_id,
+            "model": report.model,
+            "state": report.state,
+            "slots": report.slots,
+            "reserved": report.reserved_slots,
+            "full": report.load.full,
+            "lease": self._lease,
+            "claims": claims,
+            "keep": dict.fromkeys(keep, True),
+            "crashed": crashed,
+            "leaving": leaving,
+            "done_command": report.last_command and report.last_command.id,
+        }
+        details = report.details.to_json() if report.details else ""
+        over, command = self._database.run(_SYNC, arguments, report.to_json(), details)
+        return SyncReply(_by_claim(over), Command.model_validate_json(command) if command else None)
+
+    def config(self, model: str) -> ModelConfig:
+        return _config(self._database.command("HGET", key("configs"), model))
+
+    def listen(self, on_nudge: Callable[[], None], stop: threading.Event) -> None:
+        """Stay subscribed until `stop`. Jobs go only to a subscribed worker, and a message means "sync now"."""
+        while not stop.is_set():
+            try:
+                with self._database.client.pubsub() as subscription:
+                    subscription.subscribe(key("control", self._worker_id))
+                    self._relay_nudges(subscription, on_nudge, stop)
+            except (redis.RedisError, OSError) as error:
+                logger.debug("The control channel is down: %s", error)
+                stop.wait(0.1)
+
+    @staticmethod
+    def _relay_nudges(subscription: Any, on_nudge: Callable[[], None], stop: threading.Event) -> None:
+        """Returns when a ping goes unanswered, which is the only sign of a link that silently died."""
+        silent = 0
+        while not stop.is_set() and silent < 3:
+            message = subscription.get_message(timeout=1)
+            silent = 0 if message else silent + 1
+            if not message:
+                subscription.ping()
+            elif message["type"] != "pong":
+                on_nudge()

@@ -1,0 +1,92 @@
+"""Clients for the Redis that the settings name, and the checks that a process makes of it at start."""
+
+import logging
+import time
+from types import ModuleType
+from typing import Any, cast
+
+import redis
+import redis.asyncio
+import redis.asyncio.retry
+import redis.retry
+from redis.backoff import NoBackoff
+
+from tokenspool_shared.errors import StartError
+from tokenspool_shared.settings.store import StoreSettings
+from tokenspool_shared.store.address import Address
+from tokenspool_shared.store.keys import key
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_POOL_SIZE = 64
+
+
+def _client(library: ModuleType, settings: StoreSettings) -> Any:
+    address, timeout = Address.of(settings), settings.redis_timeout
+    options: dict[str, Any] = {
+        "db": address.db,
+        "username": address.username,
+        "password": address.password,
+        "protocol": 2,
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
+        # One retry replaces a pooled connection that a restart closed. More would hold back the 503.
+        "retry": library.retry.Retry(NoBackoff(), 1, (redis.ConnectionError,)),
+        **address.tls,
+    }
+    if address.scheme == "sentinel":
+        sentinel_options = address.sentinel_options(timeout) | {"retry": library.retry.Retry(NoBackoff(), 1)}
+        sentinel = library.Sentinel(address.hosts, sentinel_kwargs=sentinel_options, **options)
+        return sentinel.master_for(address.sentinel_master, ssl=bool(address.tls), max_connections=10_000)
+    if address.socket_path:
+        options |= {"connection_class": library.UnixDomainSocketConnection, "path": address.socket_path}
+    else:
+        host, port = address.hosts[0]
+        kind = library.SSLConnection if address.tls else library.Connection
+        options |= {"connection_class": kind, "host": host, "port": port, "socket_keepalive": True}
+    return library.Redis.from_pool(library.BlockingConnectionPool(_POOL_SIZE, timeout, **options))
+
+
+def connect(settings: StoreSettings) -> redis.Redis:
+    return cast(redis.Redis, _client(redis, settings))
+
+
+def connect_async(settings: StoreSettings) -> redis.asyncio.Redis:
+    return cast(redis.asyncio.Redis, _client(redis.asyncio, settings))
+
+
+def wait_for_redis(settings: StoreSettings) -> None:
+    """Block until Redis answers, then check that it is fit to hold jobs."""
+    address, said_at = Address.of(settings), float("-inf")
+    with connect(settings) as client:
+        while True:
+            try:
+                _check(client, address)
+            except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+                raise StartError(f"Redis at {address} refused the login: {error} Check redis_password.") from error
+            except (redis.RedisError, OSError) as error:
+                if time.monotonic() - said_at > 10:
+                    logger.warning("Waiting for Redis at %s: %s", address, error)
+                    said_at = time.monotonic()
+                time.sleep(0.2)
+            else:
+                return
+
+
+def _check(client: redis.Redis, address: Address) -> None:
+    stored = client.get(key("format"))
+    if stored is None:
+        client.set(key("format"), FORMAT_VERSION, nx=True)
+    elif int(stored) > FORMAT_VERSION:
+        raise StartError(
+            f"Redis at {address} holds data of format {int(stored)}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade Tokenspool."
+        )
+    info = client.info()
+    if info.get("cluster_enabled"):
+        raise StartError(f"Redis at {address} is a cluster. Use a single primary, with Sentinel for failover.")
+    if not info.get("aof_enabled"):
+        logger.warning("Redis at %s keeps no AOF, so a restart of it loses jobs. Set `appendonly yes`.", address)
+    if info.get("maxmemory_policy", "noeviction") != "noeviction":
+        logger.warning("Redis at %s may evict jobs. Set `maxmemory-policy noeviction`.", address)

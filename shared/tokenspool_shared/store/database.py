@@ -1,0 +1,108 @@
+"""Running scripts and commands, with every way in which Redis can be away turned into one error."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import redis
+from redis.exceptions import NoScriptError
+
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.settings.store import StoreSettings
+from tokenspool_shared.store.address import Address
+from tokenspool_shared.store.connection import connect, connect_async
+from tokenspool_shared.store.keys import key
+from tokenspool_shared.store.script import Script, encode_arguments
+
+# Replies of a server that runs but cannot serve just now. Inside a script they come wrapped in other text.
+_PASSING = ("READONLY", "read only replica", "MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED", "LOADING")
+_REST_S = 0.5
+
+
+class StoreUnavailable(Refusal):
+    """The call may or may not have taken effect. Every script is safe to run again."""
+
+    def __init__(self, code: str = "store_unavailable", message: str = "The job store is unreachable.") -> None:
+        super().__init__(code, f"{message} Try again shortly.", status=503, retry_after=1)
+
+
+class StoreFull(StoreUnavailable):
+    def __init__(self) -> None:
+        super().__init__("store_full", "The job store is out of memory until older jobs end or expire.")
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except redis.ResponseError as error:
+        if isinstance(error, redis.OutOfMemoryError) or "OOM command" in str(error):
+            raise StoreFull from error
+        if any(word in str(error) for word in _PASSING):
+            raise StoreUnavailable from error
+        raise
+    except (redis.ConnectionError, redis.TimeoutError, OSError) as error:
+        raise StoreUnavailable from error
+
+
+class Database:
+    """For a worker's threads."""
+
+    def __init__(self, settings: StoreSettings) -> None:
+        self.client = connect(settings)
+        self._db = Address.of(settings).db
+
+    def run(self, script: Script, arguments: Mapping[str, Any], *values: str | bytes) -> Any:
+        argv = (encode_arguments(arguments), self._db, *values)
+        try:
+            return self.command("EVALSHA", script.sha, 0, *argv)
+        except NoScriptError:
+            return self.command("EVAL", script.source, 0, *argv)
+
+    def command(self, *words: Any) -> Any:
+        with _translated():
+            return self.client.execute_command(*words)
+
+    def close(self) -> None:
+        self.client.close()
+
+
+class AsyncDatabase:
+    """For the API. After a timeout it refuses at once for a moment, so that requests do not pile up on a dead link."""
+
+    def __init__(self, settings: StoreSettings) -> None:
+        self.client = connect_async(settings)
+        self._db = Address.of(settings).db
+        self._timeout = settings.redis_timeout
+        self._rest_until = 0.0
+
+    async def run(self, script: Script, arguments: Mapping[str, Any], *values: str | bytes) -> Any:
+        argv = (encode_arguments(arguments), self._db, *values)
+        try:
+            return await self.command("EVALSHA", script.sha, 0, *argv)
+        except NoScriptError:
+            return await self.command("EVAL", script.source, 0, *argv)
+
+    async def command(self, *words: Any) -> Any:
+        if time.monotonic() < self._rest_until:
+            raise StoreUnavailable
+        with _translated():
+            try:
+                return await self.client.execute_command(*words)
+            except redis.TimeoutError:
+                self._rest_until = time.monotonic() + _REST_S
+                raise
+
+    async def replicated(self, replicas: int) -> bool:
+        """Whether that many replicas hold everything written so far.
+
+        WAIT covers only its own connection's writes, so a PUBLISH, which is replicated too, goes just before it.
+        """
+        with _translated():
+            pipeline = self.client.pipeline(transaction=False)
+            pipeline.publish(key("replicated"), "").wait(replicas, int(self._timeout * 500))
+            return bool((await pipeline.execute())[1] >= replicas)
+
+    async def close(self) -> None:
+        await self.client.aclose()

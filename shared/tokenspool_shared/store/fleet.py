@@ -1,0 +1,44 @@
+"""Models and workers as the API sees them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, cast
+
+from tokenspool_shared.models import ModelInfo
+from tokenspool_shared.store.database import AsyncDatabase
+from tokenspool_shared.store.script import Script
+from tokenspool_shared.workers import Command, WorkerReport
+
+_MODELS, _WORKERS, _COMMAND = map(Script, ("models", "workers", "command"))
+
+
+@dataclass(frozen=True, slots=True)
+class KnownModel:
+    """`info` is None until a worker has served the model. `workers` counts the ready ones."""
+
+    name: str
+    info: ModelInfo | None
+    workers: int
+    queued: int
+    running: int
+
+
+class FleetStore:
+    def __init__(self, database: AsyncDatabase) -> None:
+        self._database = database
+
+    async def models(self, declared: Sequence[str]) -> list[KnownModel]:
+        rows = await self._database.run(_MODELS, {"declared": declared})
+        return [
+            KnownModel(name.decode(), ModelInfo.model_validate_json(info) if info else None, *counts)
+            for name, info, *counts in sorted(rows)
+        ]
+
+    async def workers(self) -> list[WorkerReport]:
+        reports = map(WorkerReport.model_validate_json, await self._database.run(_WORKERS, {}))
+        return sorted(reports, key=lambda report: report.name)
+
+    async def command(self, worker_id: str, command: Command) -> Literal["sent", "busy", "gone"]:
+        """The worker's report names the command in `last_command` once it is carried out."""
+        reply = await self._database.run(_COMMAND, {"worker": worker_id}, command.to_json())
+        return cast(Literal["sent", "busy", "gone"], reply.decode())

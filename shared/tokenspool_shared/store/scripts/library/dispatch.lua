@@ -1,0 +1,126 @@
+-- A model's line is ordered by priority, then by turn. A job leaves it only for a live worker with room, and gets
+-- its Celery message in the same step, so no message ever waits behind a busy worker.
+
+local BAND = 2 ^ 44
+local RANK = {high = 0, normal = 1, batch = 2}
+local AFFINITY_S = 900
+
+-- Start-time fair queuing: each lane's next job goes one turn after its last one, or after the turn being served.
+local function join_line(job, lane)
+  local turns, own = key('turns', job.model), job.priority .. ':' .. lane
+  local last = call('HMGET', turns, job.priority, own)
+  if not last[1] then
+    local floor = RANK[job.priority] * BAND
+    local head = call('ZRANGEBYSCORE', key('line', job.model), floor, '(' .. string.format('%d', floor + BAND),
+      'WITHSCORES', 'LIMIT', 0, 1)
+    last[1] = head[2] and head[2] - floor or 0
+  end
+  local turn = math.max(tonumber(last[1]), tonumber(last[2] or 0)) + 1
+  call('HSET', turns, job.priority, last[1], own, turn)
+  job.place = RANK[job.priority] * BAND + turn
+  call('ZADD', key('line', job.model), job.place, job.id)
+end
+
+local function live_workers(model)
+  local workers = {}
+  for _, id in ipairs(call('SMEMBERS', key('ready', model))) do
+    local f = call('HMGET', key('worker', id), 'seen', 'lease', 'slots', 'reserved', 'full', 'missed')
+    if not f[1] then
+      call('SREM', key('ready', model), id)
+    -- A killed worker's subscription closes at once, long before its silence would tell.
+    elseif now - f[1] < f[2] / 2 and call('PUBSUB', 'NUMSUB', key('control', id))[2] > 0 then
+      workers[#workers + 1] = {
+        id = id, lease = tonumber(f[2]), slots = tonumber(f[3]), reserved = tonumber(f[4]), full = f[5] == '1',
+        missed = f[6] and now - f[6] < 3 * f[2], jobs = call('ZCARD', key('worker-jobs', id)),
+      }
+    end
+  end
+  return workers
+end
+
+-- A job that may have crashed two workers starts beside no other new job, so that a third crash convicts it alone.
+local function is_suspect(job)
+  return tonumber(job.strikes or 0) >= STRIKES - 1
+end
+
+local function may_join(worker, job)
+  if call('EXISTS', key('worker-suspects', worker.id)) == 1 then return false end
+  return not is_suspect(job) or call('EXISTS', key('worker-unproven', worker.id)) == 0
+end
+
+local function has_room(worker, job)
+  return not worker.full and worker.jobs < worker.slots - (job.priority == 'batch' and worker.reserved or 0)
+end
+
+-- A worker that lately left a message unclaimed is the last resort.
+local function burden(worker)
+  return worker.jobs / worker.slots + (worker.missed and 1 or 0)
+end
+
+local function holder_of_prefix(job, candidates)
+  for prefix in string.gmatch(job.prefixes or '', '%S+') do
+    local worker = candidates[call('GET', key('affinity', prefix))]
+    if worker then return not worker.missed and worker end
+  end
+end
+
+local function pick_worker(job, workers)
+  local candidates, idlest = {}, nil
+  for _, worker in ipairs(workers) do
+    if has_room(worker, job) and may_join(worker, job) then
+      candidates[worker.id] = worker
+      if not idlest or burden(worker) < burden(idlest) then idlest = worker end
+    end
+  end
+  return idlest and #workers > 1 and holder_of_prefix(job, candidates) or idlest
+end
+
+-- Hands back the newest `batch` job, to continue later.
+local function make_room(job, workers)
+  for _, worker in ipairs(workers) do
+    local id = call('ZREVRANGEBYSCORE', key('worker-jobs', worker.id), '+inf', RANK.batch * BAND, 'LIMIT', 0, 1)[1]
+    local victim = id and may_join(worker, job) and read_job(id)
+    if victim then
+      release(victim, false)
+      worker.jobs = worker.jobs - 1
+      return worker
+    end
+  end
+end
+
+local function assign(job, worker)
+  local turns = key('turns', job.model)
+  local turn = job.place - RANK[job.priority] * BAND
+  if turn > tonumber(call('HGET', turns, job.priority) or turn) then call('HSET', turns, job.priority, turn) end
+  leave_line(job)
+  call('HSET', key('job', job.id), 'holder', worker.id)
+  call('SADD', key('held', job.model), job.id)
+  call('ZADD', key('worker-jobs', worker.id), RANK[job.priority] * BAND + now, job.id)
+  call('SADD', key('worker-unproven', worker.id), job.id)
+  if is_suspect(job) then call('SADD', key('worker-suspects', worker.id), job.id) end
+  -- Until the claim the lease is short: a message that vanished is sent again when it runs out.
+  call('ZADD', key('leases'), now + worker.lease / 3, job.id)
+  for prefix in string.gmatch(job.prefixes or '', '%S+') do
+    call('SET', key('affinity', prefix), worker.id, 'EX', AFFINITY_S)
+  end
+  send_task(worker.id, job.id)
+  worker.jobs = worker.jobs + 1
+end
+
+local function dispatch(model)
+  local workers
+  while true do
+    local id = call('ZRANGE', key('line', model), 0, 0)[1]
+    if not id then return end
+    workers = workers or live_workers(model)
+    if #workers == 0 then return end
+    local job = read_job(id)
+    if job then
+      local worker = pick_worker(job, workers) or (job.priority ~= 'batch' and make_room(job, workers))
+      if not worker then return end
+      assign(job, worker)
+    else
+      forget(id, model)
+    end
+  end
+end

@@ -1,0 +1,159 @@
+"""One pub/sub connection that serves every stream of an API process."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import redis
+
+from tokenspool_shared.settings.store import StoreSettings
+from tokenspool_shared.store.connection import connect_async
+from tokenspool_shared.store.keys import key
+
+logger = logging.getLogger(__name__)
+
+_INBOX_BYTES = 32 * 1024
+_PING_S = 2
+
+
+class Listener:
+    """One reader's view of a channel. Pub/sub is only a hint: when `stale`, messages may have been missed."""
+
+    __slots__ = ("_inbox", "_size", "_waiter", "stale")
+
+    def __init__(self) -> None:
+        self.stale = False
+        self._inbox: list[bytes] = []
+        self._size = 0
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def receive(self) -> list[bytes]:
+        """Wait until there are messages or the listener is stale."""
+        if not self._inbox and not self.stale:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        messages, self._inbox, self._size = self._inbox, [], 0
+        return messages
+
+    def deliver(self, message: bytes) -> None:
+        self._size += len(message) + 64
+        if self._size > _INBOX_BYTES and self._inbox:
+            # A slow reader falls back to the log.
+            self.mark_stale()
+        else:
+            self._inbox.append(message)
+            self._wake()
+
+    def mark_stale(self) -> None:
+        self._inbox, self._size = [], 0
+        self.stale = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class Subscriber:
+    """A listener turns stale each time its subscription is confirmed, which is when it should read the store."""
+
+    def __init__(self, settings: StoreSettings) -> None:
+        self._client = connect_async(settings)
+        self._timeout = settings.redis_timeout
+        self._listeners: dict[bytes, set[Listener]] = {}
+        self._changes: list[tuple[str, bytes]] = []
+        self._changed = asyncio.Event()
+        self._heard = False
+
+    def events(self, job_id: str) -> AbstractContextManager[Listener]:
+        return self._listen(key("events", job_id))
+
+    def ending(self, job_id: str) -> AbstractContextManager[Listener]:
+        return self._listen(key("ended", job_id))
+
+    def outboxes(self) -> AbstractContextManager[Listener]:
+        """Each message names an outbox that has gained a finished job."""
+        return self._listen(key("outbox"))
+
+    def mark_all_stale(self) -> None:
+        for listeners in self._listeners.values():
+            for listener in listeners:
+                listener.mark_stale()
+
+    @contextmanager
+    def _listen(self, name: str) -> Iterator[Listener]:
+        channel, listener = name.encode(), Listener()
+        if channel in self._listeners:
+            listener.stale = True
+        else:
+            self._listeners[channel] = set()
+            self._change("SUBSCRIBE", channel)
+        self._listeners[channel].add(listener)
+        try:
+            yield listener
+        finally:
+            self._listeners[channel].discard(listener)
+            if not self._listeners[channel]:
+                del self._listeners[channel]
+                self._change("UNSUBSCRIBE", channel)
+
+    def _change(self, command: str, channel: bytes) -> None:
+        self._changes.append((command, channel))
+        self._changed.set()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                try:
+                    await self._serve_connection()
+                except* (redis.RedisError, OSError) as errors:
+                    logger.debug("The pub/sub connection is down: %s", errors.exceptions[0])
+                self._changes.clear()
+                await asyncio.sleep(0.1)
+        finally:
+            await self._client.aclose()
+
+    async def _serve_connection(self) -> None:
+        pool = self._client.connection_pool
+        connection = await pool.get_connection()
+        try:
+            self._changes = [("SUBSCRIBE", channel) for channel in self._listeners]
+            self._changed.set()
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._send(connection))
+                group.create_task(self._receive(connection))
+                group.create_task(self._watch())
+        finally:
+            await connection.disconnect(nowait=True)
+            await pool.release(connection)
+
+    async def _send(self, connection: Any) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            changes, self._changes = self._changes, []
+            if changes:
+                await connection.send_packed_command(connection.pack_commands(changes), check_health=False)
+
+    async def _receive(self, connection: Any) -> None:
+        while True:
+            reply = await connection.read_response(timeout=math.inf)
+            self._heard = True
+            if reply[0] == b"message":
+                for listener in self._listeners.get(reply[1], ()):
+                    listener.deliver(reply[2])
+            elif reply[0] == b"subscribe":
+                for listener in self._listeners.get(reply[1], ()):
+                    listener.mark_stale()
+
+    async def _watch(self) -> None:
+        """An unanswered ping is the only sign of a link that silently died."""
+        while True:
+            self._heard = False
+            self._change("PING", b"ping")
+            await asyncio.sleep(max(_PING_S, self._timeout))
+            if not self._heard:
+                raise redis.TimeoutError("no answer to a ping")

@@ -1,0 +1,132 @@
+"""Jobs that generate text, from their claim to their last token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.events import LoggedTokens, StartedEvent
+from tokenspool_shared.models import EngineLoad
+from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest
+from tokenspool_shared.store.claims import ClaimStore, Write
+from tokenspool_worker.attempts import Attempt
+from tokenspool_worker.batch import Batch
+from tokenspool_worker.engines.interface import LoadedGenerator, Update
+from tokenspool_worker.text.generation import Generation
+from tokenspool_worker.text.plan import Plan, can_resume, plan_job
+from tokenspool_worker.writer import Writer, persistently
+
+
+@dataclass(slots=True)
+class _Member:
+    attempt: Attempt
+    generation: Generation
+    counts: dict[str, int]
+
+
+class GenerationBatch(Batch):
+    def __init__(
+        self, model: LoadedGenerator, name: str, store: ClaimStore, writer: Writer, on_load_change: Callable[[], None]
+    ) -> None:
+        super().__init__(model.info)
+        self._engine = model.engine
+        self._tokenizer = model.tokenizer
+        self._name = name
+        self._store = store
+        self._writer = writer
+        self._on_load_change = on_load_change
+        self._by_sequence: dict[str, _Member] = {}
+        self._full = False
+
+    def join(self, attempt: Attempt, request: JobRequest) -> None:
+        assert isinstance(request, GenerateRequest)
+        claim = attempt.claim
+        stored, logged = self._inheritance(attempt)
+        plan = stored or plan_job(request, claim.config.defaults, self._tokenizer, self.info)
+        attempt.portable = can_resume(plan, self.info)
+        generation = Generation(claim.job_id, request, plan, self._tokenizer, logged)
+        sequences = generation.sequences(PRIORITIES.index(claim.priority), claim.owner)
+        prepared = {sequence.id: self._engine.prepare(sequence) for sequence in sequences}
+        with self._writer.step() as write_of:
+            write = write_of(attempt)
+            write.events.append(StartedEvent(attempt=claim.attempt, worker=self._name))
+            if not stored:
+                write.plan = plan.to_json()
+                write.counts["prompt_tokens"] = plan.prompt_tokens
+            if generation.done:
+                write.ending = generation.output()
+        member = _Member(attempt, generation, dict(claim.counts))
+        self._orders.put(lambda: self._add(member, prepared))
+
+    def _inheritance(self, attempt: Attempt) -> tuple[Plan | None, list[LoggedTokens]]:
+        """What earlier attempts left that this engine can go on from. Two texts are never spliced."""
+        claim = attempt.claim
+        if not claim.plan or not claim.logged:
+            return None, []
+        plan = Plan.model_validate_json(claim.plan)
+        if can_resume(plan, self.info):
+            return plan, claim.logged
+        if persistently(self._store.restart, claim):
+            attempt.seq = 0
+            return None, []
+        reason = (
+            f"the {self.info.engine} engine cannot restore its grammar or penalties"
+            if plan.fingerprint == self.info.fingerprint
+            else "the next worker has other weights or another tokenizer"
+        )
+        message = f"The job lost its worker after part of its text was read, and {reason}. Submit it again."
+        raise Refusal("cannot_continue", message, status=500)
+
+    def load(self) -> EngineLoad:
+        return self._engine.load()
+
+    def _add(self, member: _Member, prepared: dict[str, Any]) -> None:
+        for sequence_id, sequence in prepared.items():
+            self._by_sequence[sequence_id] = member
+            self._engine.add(sequence)
+
+    def _remove(self, attempt: Attempt) -> None:
+        for sequence_id, member in list(self._by_sequence.items()):
+            if member.attempt is attempt:
+                del self._by_sequence[sequence_id]
+                self._engine.abort(sequence_id)
+        self._notice_load()
+
+    def _busy(self) -> bool:
+        return bool(self._by_sequence)
+
+    def _step(self) -> bool:
+        updates = self._engine.step()
+        if updates:
+            with self._writer.step() as write_of:
+                for update in updates:
+                    if member := self._by_sequence.get(update.id):
+                        self._apply(update, member, write_of)
+        self._notice_load()
+        return updates is not None
+
+    def _apply(self, update: Update, member: _Member, write_of: Callable[[Attempt], Write]) -> None:
+        attempt, generation = member.attempt, member.generation
+        if update.cached_tokens or update.drafted_tokens:
+            for name in ("cached_tokens", "drafted_tokens", "accepted_tokens"):
+                member.counts[name] = member.counts.get(name, 0) + getattr(update, name)
+                write_of(attempt).counts[name] = member.counts[name]
+        if (update.token_ids or not update.error) and (logged := generation.feed(update)):
+            write_of(attempt).events.append(logged)
+        if update.error:
+            write_of(attempt).ending = update.error
+            self._remove(attempt)
+        elif generation.is_finished(update.id):
+            del self._by_sequence[update.id]
+            if not update.finish:
+                self._engine.abort(update.id)
+            if generation.done:
+                write_of(attempt).ending = generation.output()
+
+    def _notice_load(self) -> None:
+        if self._engine.load().full != self._full:
+            self._full = not self._full
+            self._on_load_change()
+
+    def _free(self) -> None:
+        self._engine.close()
