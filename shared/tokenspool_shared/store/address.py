@@ -27,7 +27,7 @@ class Address:
             return cls._parse(settings)
         except ValueError as error:
             raise StartError(
-                "redis_url is malformed. It looks like redis://:PASSWORD@HOST:PORT/DB, with the password percent-encoded."
+                "redis_url is malformed. Write redis://:PASSWORD@HOST:PORT/DB, with the password percent-encoded."
             ) from error
 
     @classmethod
