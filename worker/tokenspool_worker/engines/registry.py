@@ -79,7 +79,7 @@ def _has_gpu(settings: ModelSettings) -> bool:
 
 
 def _generates(settings: ModelSettings) -> bool:
-    from tokenspool_worker.engines.encoders.load import encoder_kind
+    from tokenspool_worker.engines.encoders.layout import encoder_kind
     from tokenspool_worker.engines.sources import fetch_model
 
     return encoder_kind(fetch_model(settings.model, settings, revision=settings.revision, weights=False)) is None

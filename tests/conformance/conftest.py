@@ -1,0 +1,1 @@
+from tests.conformance.fixtures import stock, tiny  # noqa: F401

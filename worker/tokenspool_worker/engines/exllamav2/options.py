@@ -1,0 +1,65 @@
+"""The `exllamav2` engine's options."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, ValidationError
+
+from tokenspool_shared.errors import StartError
+from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.engines.checks import choose_speculation, gpu_index, refuse_settings
+
+PAGE_SIZE = 256
+
+
+def _gigabytes(value: Any) -> Any:
+    if isinstance(value, str):
+        return None if value == "auto" else value.split(",")
+    return [value] if isinstance(value, int | float) else value
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    cache_bits: Literal[16, 8, 6, 4] = 16
+    # Gigabytes of weights on each GPU. None fills the GPUs in turn.
+    gpu_split: Annotated[list[NonNegativeFloat] | None, BeforeValidator(_gigabytes), Field(min_length=1)] = None
+    rope_scale: PositiveFloat | None = None
+    rope_alpha: PositiveFloat | None = None
+    draft_rope_scale: PositiveFloat | None = None
+    draft_rope_alpha: PositiveFloat | None = None
+    no_flash_attn: bool = False
+    no_xformers: bool = False
+    no_sdpa: bool = False
+    no_graphs: bool = False
+
+
+def read_options(settings: ModelSettings) -> Options:
+    """Check everything that needs neither the model nor a GPU."""
+    mends = {
+        "quantize": "Name an EXL2 or GPTQ checkpoint instead.",
+        "kernels": "Only the transformers engine has a choice of CPU kernels.",
+        "threads": "It runs on GPUs.",
+        "draft_confidence": "It drafts a fixed length; set that with --draft-tokens.",
+    }
+    if settings.dtype != "float16":
+        mends["dtype"] = "It computes in float16."
+    if settings.device == "cpu":
+        mends["device"] = "It needs a GPU. On a CPU, use --engine transformers or llama-server."
+    refuse_settings("exllamav2", settings, mends)
+    choose_speculation(settings)
+    if settings.step_tokens and settings.step_tokens % PAGE_SIZE:
+        raise StartError(f"--step-tokens {settings.step_tokens} must be a multiple of {PAGE_SIZE} for exllamav2.")
+    try:
+        options = Options.model_validate(settings.engine_option)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = fault["loc"][0]
+        if fault["type"] == "extra_forbidden":
+            raise StartError(f"exllamav2 has no option {name!r}. It has {', '.join(Options.model_fields)}.") from None
+        raise StartError(f"The engine option {name}={fault['input']!r} is invalid: {fault['msg']}.") from None
+    index = gpu_index(settings)
+    if index is None:
+        return options
+    if options.gpu_split:
+        raise StartError(f"--device {settings.device} names one GPU, and gpu_split several. Leave out one of the two.")
+    return options.model_copy(update={"gpu_split": [0.0] * index + [1e6]})

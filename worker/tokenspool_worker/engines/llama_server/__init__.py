@@ -1,0 +1,1 @@
+"""The `llama-server` engine: GGUF files on a supervised llama.cpp process."""

@@ -1,0 +1,74 @@
+"""llama-server behind the engine interface."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.models import EngineLoad, ModelInfo
+from tokenspool_worker.engines.checks import finish_on_arrival, fitted
+from tokenspool_worker.engines.interface import SequenceRequest, Update
+from tokenspool_worker.engines.llama_server.client import CompletionClient
+from tokenspool_worker.engines.llama_server.sampling import sampling_fields
+from tokenspool_worker.engines.llama_server.sequence import ServerSequence
+from tokenspool_worker.engines.llama_server.slots import Slots
+from tokenspool_worker.engines.llama_server.supervisor import Supervisor
+from tokenspool_worker.engines.llama_server.unsent import UnsentTokens
+from tokenspool_worker.engines.streamed_batch import StreamedBatch
+from tokenspool_worker.text.tokenizer import Tokenizer
+
+
+class LlamaServerEngine:
+    def __init__(
+        self, supervisor: Supervisor, info: ModelInfo, tokenizer: Tokenizer, *, slots: int, prefix_cache: bool
+    ) -> None:
+        self._supervisor = supervisor
+        self._info = info
+        self._slot_count = slots
+        self._prefix_cache = prefix_cache
+        self._slots = Slots(slots)
+        self._unsent = UnsentTokens(tokenizer, info.vocab_size)
+        self._client = CompletionClient(supervisor)
+        self._batch = StreamedBatch("llama-server")
+
+    def prepare(self, request: SequenceRequest) -> ServerSequence:
+        request = fitted(request, self._info)
+        if request.logprobs is not None and "logprobs" not in self._info.capabilities:
+            message = "llama-server has no log-probabilities for drafted tokens. Start it with --speculation off."
+            raise Refusal("unsupported_parameter", message, param="logprobs")
+        return ServerSequence(request, sampling_fields(request), self._client, self._unsent)
+
+    def add(self, prepared: ServerSequence) -> None:
+        self._batch.add(prepared.request.id, len(prepared.tokens), self._updates(prepared))
+
+    def abort(self, sequence_id: str) -> None:
+        self._batch.abort(sequence_id)
+
+    def step(self) -> list[Update] | None:
+        return self._batch.step()
+
+    def load(self) -> EngineLoad:
+        tokens = self._batch.tokens
+        return EngineLoad(
+            tokens_in_flight=tokens,
+            cache_use=min(1, tokens / (self._info.context * self._slot_count)),
+            # Only jobs with several choices can ask for more slots than there are.
+            full=self._batch.sequences > self._slot_count,
+        )
+
+    def close(self) -> None:
+        try:
+            self._batch.close(self._client.close())
+        finally:
+            self._supervisor.close()
+
+    async def _updates(self, sequence: ServerSequence) -> AsyncGenerator[Update, None]:
+        request = sequence.request
+        if finish := finish_on_arrival(request):
+            yield Update(request.id, finish=finish)
+            return
+        async with (
+            self._slots.hold(sequence.tokens, request.cache_salt, request.priority) as slot,
+            aclosing(sequence.updates(slot, reuse_cache=self._prefix_cache)) as updates,
+        ):
+            async for update in updates:
+                yield update

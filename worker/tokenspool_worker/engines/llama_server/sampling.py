@@ -1,0 +1,60 @@
+"""A sequence's parameters, as the fields of llama-server's completion request."""
+
+import math
+from typing import Any
+
+from tokenspool_shared.errors import Refusal
+from tokenspool_worker.engines.interface import SequenceRequest
+from tokenspool_worker.engines.llama_server.grammar import grammar_fields
+
+# llama.cpp's own sampling options: the neutral value, whose type is the option's, and the range.
+ENGINE_SAMPLING: dict[str, tuple[float, float, float]] = {
+    "typical_p": (1.0, 0, 1),
+    "top_n_sigma": (-1.0, -1, 100),
+    "mirostat": (0, 0, 2),
+    "mirostat_tau": (5.0, 0, 100),
+    "mirostat_eta": (0.1, 0, 1),
+    "dynatemp_range": (0.0, 0, 100),
+    "dynatemp_exponent": (1.0, 0, 100),
+    "xtc_probability": (0.0, 0, 1),
+    "xtc_threshold": (0.1, 0, 1),
+    "dry_multiplier": (0.0, 0, 100),
+    "dry_base": (1.75, 1, 100),
+    "dry_allowed_length": (2, 0, 2**20),
+    "dry_penalty_last_n": (-1, -1, 2**20),
+    "repeat_last_n": (-1, -1, 2**20),
+    "min_keep": (0, 0, 2**20),
+}
+# llama.cpp applies the temperature last unless told otherwise. The other engines apply it before they cut.
+_SAMPLERS = ["penalties", "dry", "top_n_sigma", "temperature", "top_k", "typ_p", "top_p", "min_p", "xtc"]
+
+
+def sampling_fields(request: SequenceRequest) -> dict[str, Any]:
+    """Every field is sent, because llama-server's defaults are not neutral."""
+    sampling = request.sampling
+    fields: dict[str, Any] = {name: neutral for name, (neutral, _, _) in ENGINE_SAMPLING.items()}
+    fields |= {name: _checked(name, value) for name, value in sampling.engine_sampling.items()}
+    fields |= {
+        "samplers": _SAMPLERS,
+        # Dividing by less overflows float32.
+        "temperature": sampling.temperature if sampling.temperature >= 1e-5 else 0,
+        "top_k": max(sampling.top_k, 0),
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repeat_penalty": sampling.repetition_penalty,
+        "logit_bias": [[token, bias] for token, bias in sampling.logit_bias.items()],
+        "n_probs": 0 if request.logprobs is None else max(request.logprobs, 1),
+    }
+    return fields | (grammar_fields(request.grammar) if request.grammar else {})
+
+
+def _checked(name: str, value: float) -> float:
+    neutral, lowest, highest = ENGINE_SAMPLING[name]
+    whole = isinstance(neutral, int)
+    # llama.cpp aborts on some values, such as an unknown `mirostat`.
+    if not lowest <= value <= highest or (whole and value != math.floor(value)):
+        message = f"{name} is {value}, but must be a {'whole ' if whole else ''}number from {lowest} to {highest}."
+        raise Refusal("invalid_request", message, param=name)
+    return int(value) if whole else value

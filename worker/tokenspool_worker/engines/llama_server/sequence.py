@@ -1,0 +1,169 @@
+"""One sequence on llama-server, over as many completion requests as it takes."""
+
+import logging
+import math
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any, Literal
+
+from tokenspool_shared.errors import Refusal
+from tokenspool_worker.engines.checks import derive_seed, is_end
+from tokenspool_worker.engines.interface import Logprob, SequenceRequest, Update
+from tokenspool_worker.engines.llama_server.client import CompletionClient, Interrupted
+from tokenspool_worker.engines.llama_server.slots import Slot
+from tokenspool_worker.engines.llama_server.unsent import UnsentTokens
+from tokenspool_worker.engines.streamed_batch import EngineDied
+
+log = logging.getLogger(__name__)
+
+# The last token wanted may end inside a character, and is sent only once the character is whole.
+_SPARE_TOKENS = 3
+_MOST_INTERRUPTIONS = 2
+_LEAST_LOGPROB = math.log(1e-45)
+
+
+class ServerSequence:
+    """A new request continues it after a restart, and after a token that only llama.cpp takes for an end."""
+
+    def __init__(
+        self, request: SequenceRequest, fields: Mapping[str, Any], client: CompletionClient, unsent: UnsentTokens
+    ) -> None:
+        self.request = request
+        self._fields = fields
+        self._client = client
+        self._unsent = unsent
+        self.tokens = [*request.prompt_ids, *request.output_ids]
+        self._limit = len(request.prompt_ids) + request.max_tokens
+        self._finish: Literal["stop", "length"] | None = None
+        self._counted_cache = False
+        # The last tokens, held back because the log-probability of one is still to be asked for.
+        self._held: list[Logprob | None] = []
+
+    async def updates(self, slot: Slot, *, reuse_cache: bool) -> AsyncGenerator[Update, None]:
+        interruptions, start = 0, len(self.tokens)
+        while self._finish is None or self._held:
+            try:
+                if self._held:
+                    yield await self._score_held(slot)
+                    continue
+                async with aclosing(self._generate(slot, reuse_cache)) as updates:
+                    async for update in updates:
+                        yield update
+            except Interrupted:
+                interruptions += 1
+                if self.request.grammar and len(self.tokens) > start and self._finish is None:
+                    # Its worker hands the jobs back, and this one then starts over or fails by the usual rule.
+                    raise EngineDied("llama-server died under a grammar, whose state cannot be restored.") from None
+                if interruptions > _MOST_INTERRUPTIONS:
+                    message = f"llama-server died {interruptions} times while it ran this job."
+                    raise Refusal("engine_error", message, status=500) from None
+        yield Update(self.request.id, finish=self._finish)
+
+    async def _generate(self, slot: Slot, reuse_cache: bool) -> AsyncGenerator[Update, None]:
+        request = self.request
+        body = {
+            **self._fields,
+            "prompt": self.tokens,
+            "n_predict": self._limit - len(self.tokens) + _SPARE_TOKENS,
+            # llama.cpp's noise starts afresh with each request, and must not repeat what the first one drew.
+            "seed": derive_seed(request.sampling.seed, request.choice, len(self.tokens)),
+            "id_slot": slot.index,
+            "cache_prompt": reuse_cache and slot.salt == request.cache_salt,
+            "return_progress": True,
+            "timings_per_token": True,
+        }
+        slot.salt, slot.tokens = None, self.tokens
+        predicted = 0
+        timings: Mapping[str, Any] = {}
+        async with aclosing(self._client.events(body)) as events:
+            async for event in events:
+                timings = event.get("timings", timings)
+                if event["stop"]:
+                    self._server_stopped(event["stop_type"], progressed=predicted > 0)
+                elif "prompt_progress" in event:
+                    yield Update(request.id)
+                else:
+                    slot.salt = request.cache_salt
+                    yield self._take(event, unsent=event["tokens_predicted"] - predicted - 1)
+                    predicted = event["tokens_predicted"]
+                    if self._finish or (self._held and not request.grammar):
+                        break
+        if self._finish:
+            _log_timings(request.id, timings)
+        yield Update(
+            request.id, drafted_tokens=timings.get("draft_n", 0), accepted_tokens=timings.get("draft_n_accepted", 0)
+        )
+
+    def _take(self, event: Mapping[str, Any], unsent: int) -> Update:
+        request = self.request
+        [token] = event["tokens"]
+        token_ids = [*self._unsent.before(token, event["content"], unsent), token]
+        logprobs: list[Logprob | None] = [None] * (len(token_ids) - 1)
+        if request.logprobs is not None:
+            [entry] = event["completion_probabilities"]
+            logprobs.append(Logprob(_logprob(entry), _top(entry)[: request.logprobs]))
+        token_ids = token_ids[: self._limit - len(self.tokens)]
+        self.tokens += token_ids
+        if is_end(request, token_ids[-1]):
+            self._finish = "stop"
+        elif len(self.tokens) == self._limit:
+            self._finish = "length"
+
+        cached = 0 if self._counted_cache else min(event["timings"]["cache_n"], len(request.prompt_ids))
+        self._counted_cache = True
+        update = Update(request.id, cached_tokens=cached)
+        if request.logprobs is None:
+            return replace(update, token_ids=token_ids)
+        self._held += logprobs[: len(token_ids)]
+        return update if None in self._held else self._release(update)
+
+    def _server_stopped(self, reason: str, *, progressed: bool) -> None:
+        if reason != "eos" or not progressed:
+            self._finish = "length"
+        elif self.request.grammar:
+            self._finish = "stop"
+
+    async def _score_held(self, slot: Slot) -> Update:
+        """Ask for the distribution at each position whose token was not sent."""
+        for offset, known in enumerate(self._held):
+            if known is None:
+                position = len(self.tokens) - len(self._held) + offset
+                self._held[offset] = await self._score(slot, position)
+        return self._release(Update(self.request.id))
+
+    async def _score(self, slot: Slot, position: int) -> Logprob:
+        body = {
+            "prompt": self.tokens[:position],
+            "n_predict": 1,
+            "id_slot": slot.index,
+            # Only a whole character is sent. The probabilities are from before the grammar.
+            "grammar": "root ::= [ -~]",
+        }
+        for count in (256, 2**20):
+            events = [event async for event in self._client.events(body | {"n_probs": count})]
+            top = _top(events[0]["completion_probabilities"][0])
+            logprob = dict(top).get(self.tokens[position])
+            if logprob is not None:
+                return Logprob(logprob, top[: self.request.logprobs])
+        raise RuntimeError("llama-server gave no probability for a token of its own")
+
+    def _release(self, update: Update) -> Update:
+        logprobs, self._held = [each for each in self._held if each], []
+        return replace(update, token_ids=self.tokens[-len(logprobs) :], logprobs=logprobs)
+
+
+def _top(entry: Mapping[str, Any]) -> list[tuple[int, float]]:
+    return [(each["id"], _logprob(each)) for each in entry["top_logprobs"]]
+
+
+def _logprob(entry: Mapping[str, Any]) -> float:
+    return max(float(entry["logprob"]), _LEAST_LOGPROB)
+
+
+def _log_timings(sequence_id: str, timings: Mapping[str, Any]) -> None:
+    log.info(
+        "Sequence %s: %s prompt tokens in %s ms after %s cached; %s generated in %s ms",
+        sequence_id,
+        *(timings.get(key) for key in ("prompt_n", "prompt_ms", "cache_n", "predicted_n", "predicted_ms")),
+    )

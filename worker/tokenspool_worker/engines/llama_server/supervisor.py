@@ -1,0 +1,108 @@
+"""Keeping a llama-server running."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import httpx
+
+from tokenspool_shared.errors import StartError
+from tokenspool_worker.engines.llama_server.process import ServerProcess
+from tokenspool_worker.engines.streamed_batch import EngineDied
+
+log = logging.getLogger(__name__)
+
+_MOST_RESTARTS = 3
+_RESTART_WINDOW_SECONDS = 60
+
+
+class Supervisor:
+    """Restarts the server when it dies, and gives up when that does not help. Any thread may use it."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self._command = command
+        self._changed = threading.Condition()
+        self._ready = True
+        self._end: str | None = None
+        self._restarts: deque[float] = deque(maxlen=_MOST_RESTARTS)
+        try:
+            self._process = ServerProcess(command)
+        except OSError as error:
+            raise StartError(f"{command[0]} cannot be run: {error}. Name another with --llama-server.") from error
+        if not self._process.wait_until_healthy():
+            raise StartError(f"llama-server did not start. {self._process.stop()}")
+        self._client = httpx.Client(trust_env=False, verify=False, timeout=httpx.Timeout(None, connect=10))
+        self._watcher = threading.Thread(target=self._watch, name="llama-server-supervisor", daemon=True)
+        self._watcher.start()
+
+    def running(self) -> ServerProcess | None:
+        """The healthy server, or None while it restarts."""
+        with self._changed:
+            if self._end:
+                raise EngineDied(self._end)
+            return self._process if self._ready and not self._process.has_exited() else None
+
+    def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """One request that is safe to repeat, which waits out a restart."""
+        tries = 3
+        while True:
+            with self._changed:
+                process = self._changed.wait_for(self.running)
+            assert process is not None
+            try:
+                method = "GET" if body is None else "POST"
+                response = self._client.request(method, process.url + path, json=body, headers=process.headers)
+            except httpx.TransportError:
+                tries -= 1
+                if not tries:
+                    raise
+                process.has_exited(within=1)
+                continue
+            if response.is_error:
+                raise RuntimeError(f"llama-server answered {response.status_code} on {path}: {response.text[:300]}")
+            return response.json()
+
+    def close(self) -> None:
+        self._finish("llama-server was stopped.")
+        self._process.kill()
+        self._watcher.join()
+        self._client.close()
+
+    def _watch(self) -> None:
+        while True:
+            self._process.wait()
+            with self._changed:
+                self._ready = False
+            ending = self._process.stop()
+            now = time.monotonic()
+            if len(self._restarts) == _MOST_RESTARTS and now - self._restarts[0] < _RESTART_WINDOW_SECONDS:
+                self._finish(f"llama-server died {_MOST_RESTARTS + 1} times within a minute. {ending}")
+            self._restarts.append(now)
+            if not self._restart(ending):
+                return
+
+    def _restart(self, ending: str) -> bool:
+        with self._changed:
+            if self._end:
+                return False
+            log.warning("llama-server died, and is being restarted. %s", ending)
+            try:
+                self._process = ServerProcess(self._command)
+            except OSError as error:
+                self._finish(f"llama-server cannot be run again: {error}")
+                return False
+        if not self._process.wait_until_healthy():
+            self._finish(f"llama-server did not start again. {self._process.stop()}")
+            return False
+        with self._changed:
+            self._ready = True
+            self._changed.notify_all()
+        return True
+
+    def _finish(self, why: str) -> None:
+        with self._changed:
+            self._end = self._end or why
+            self._changed.notify_all()

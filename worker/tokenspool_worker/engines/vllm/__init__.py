@@ -1,0 +1,1 @@
+"""The `vllm` engine: vLLM batches, in processes of its own."""

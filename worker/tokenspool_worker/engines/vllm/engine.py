@@ -1,0 +1,123 @@
+"""vLLM's `AsyncLLM` behind the engine interface."""
+
+import hashlib
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from vllm.exceptions import VLLMClientError
+from vllm.inputs import tokens_input
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from tokenspool_shared.models import EngineLoad, ModelInfo
+from tokenspool_worker.engines.checks import finish_on_arrival, fitted
+from tokenspool_worker.engines.interface import Logprob, SequenceRequest, Update
+from tokenspool_worker.engines.streamed_batch import EngineDied
+from tokenspool_worker.engines.vllm.runtime import Runtime
+from tokenspool_worker.engines.vllm.sampling import refusal, sampling_params
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    request: SequenceRequest
+    params: Any
+
+
+class VllmEngine:
+    def __init__(self, runtime: Runtime, info: ModelInfo) -> None:
+        self._runtime = runtime
+        self._batch = runtime.batch
+        self._info = info
+
+    def prepare(self, request: SequenceRequest) -> Prepared:
+        request = fitted(request, self._info)
+        params = sampling_params(request, self._info.vocab_size)
+        llm = self._runtime.llm
+        config = llm.vllm_config
+        try:
+            # Checking a grammar rewrites the parameters, and vLLM does it again when the sequence is added.
+            params.clone().verify(
+                config.model_config, config.speculative_config, config.structured_outputs_config, llm.renderer.tokenizer
+            )
+        except (VLLMClientError, ValueError) as error:
+            raise refusal(error) from error
+        return Prepared(request, params)
+
+    def add(self, prepared: Prepared) -> None:
+        request = prepared.request
+        self._batch.add(request.id, len(request.prompt_ids) + len(request.output_ids), self._updates(prepared))
+
+    def abort(self, sequence_id: str) -> None:
+        self._batch.abort(sequence_id)
+
+    def step(self) -> list[Update] | None:
+        return self._batch.step()
+
+    def load(self) -> EngineLoad:
+        if not self._batch.sequences:
+            return EngineLoad()
+        cache_use = self._runtime.cache_use
+        return EngineLoad(tokens_in_flight=self._batch.tokens, cache_use=cache_use, full=cache_use > 0.95)
+
+    def close(self) -> None:
+        self._runtime.close()
+
+    async def _updates(self, prepared: Prepared) -> AsyncGenerator[Update, None]:
+        request = prepared.request
+        if finish := finish_on_arrival(request):
+            yield Update(request.id, finish=finish)
+            return
+        salt = hashlib.sha256(request.cache_salt.encode()).hexdigest()
+        prompt = tokens_input([*request.prompt_ids, *request.output_ids], cache_salt=salt)
+        outputs = self._runtime.llm.generate(prompt, prepared.params, request.id, priority=request.priority)
+        first = True
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield _update(request, output, first=first)
+                    first = False
+        except VLLMClientError as error:
+            raise refusal(error) from error
+        except Exception as error:
+            if isinstance(error, EngineDeadError) or self._runtime.llm.errored:
+                raise EngineDied("vLLM's engine process died. Its log, above, has the cause.") from error
+            raise
+
+
+def _update(request: SequenceRequest, output: Any, *, first: bool) -> Update:
+    completion = output.outputs[0]
+    token_ids = list(completion.token_ids) if request.max_tokens else []
+    top = request.logprobs or 0
+    prompt_logprobs = None
+    if first and request.prompt_logprobs:
+        prompt_logprobs = _logprobs(request.prompt_ids[1:], output.prompt_logprobs[1:], top)
+    drafts = completion.spec_decode_metrics.to_dict() if output.finished and completion.spec_decode_metrics else {}
+    return Update(
+        request.id,
+        token_ids,
+        logprobs=None if request.logprobs is None else _logprobs(token_ids, completion.logprobs or (), top),
+        prompt_logprobs=prompt_logprobs,
+        finish=_finish(request, completion.finish_reason),
+        cached_tokens=min(output.num_cached_tokens or 0, len(request.prompt_ids)) if first else 0,
+        drafted_tokens=drafts.get("num_draft_tokens", 0),
+        accepted_tokens=drafts.get("num_accepted_draft_tokens", 0),
+    )
+
+
+def _finish(request: SequenceRequest, reason: str | None) -> Literal["stop", "length"] | None:
+    if reason is None:
+        return None
+    if reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM ended the sequence with the reason {reason!r}")
+    return "stop" if reason == "stop" and request.max_tokens else "length"
+
+
+def _logprobs(token_ids: Sequence[int], rows: Sequence[Mapping[int, Any]], top: int) -> list[Logprob]:
+    """A row holds the `top` likeliest tokens and the chosen one. There may be more rows than tokens."""
+    return [
+        Logprob(
+            row[token].logprob, sorted(((id_, each.logprob) for id_, each in row.items()), key=lambda p: -p[1])[:top]
+        )
+        for token, row in zip(token_ids, rows, strict=False)
+    ]

@@ -1,0 +1,131 @@
+"""Loading a model on vLLM, after every check that can be made without its weights."""
+
+import dataclasses
+import os
+from typing import Any
+
+from tokenspool_shared.errors import StartError
+from tokenspool_shared.models import ModelInfo
+from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.engines.checks import choose_speculation, gpu_index
+from tokenspool_worker.engines.encoders.layout import encoder_kind
+from tokenspool_worker.engines.interface import LoadedGenerator
+from tokenspool_worker.engines.sources import Source, fetch_model
+from tokenspool_worker.engines.vllm.arguments import check_settings, engine_arguments, engine_options
+from tokenspool_worker.engines.vllm.parallel import check_parallel_sizes
+from tokenspool_worker.text.hub_tokenizer import load_tokenizer
+
+# Output that is replayed reaches vLLM as prompt, which neither advances a grammar nor counts towards a penalty.
+_CAPABILITIES = frozenset({"logprobs", "prompt_logprobs", "logit_bias", "min_p", "json_schema", "regex", "choice"})
+
+
+def load(settings: ModelSettings) -> LoadedGenerator:
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    # A worker has threads, which a fork would copy in mid-step.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    _check_before_fetching(settings)
+    _check_model(settings, fetch_model(settings.model, settings, revision=settings.revision, weights=False))
+    source = fetch_model(settings.model, settings, revision=settings.revision)
+    tokenizer = load_tokenizer(source, settings)
+    config = _engine_config(settings, source)
+
+    from tokenspool_worker.engines.vllm.engine import VllmEngine
+    from tokenspool_worker.engines.vllm.runtime import Runtime
+
+    runtime = Runtime(config)
+    info = _describe(settings, runtime.llm.vllm_config, f"{source.fingerprint}:{tokenizer.fingerprint}")
+    return LoadedGenerator(info, tokenizer, VllmEngine(runtime, info))
+
+
+def _check_before_fetching(settings: ModelSettings) -> None:
+    from vllm.platforms import current_platform
+
+    platform = current_platform.device_type
+    if not platform:
+        raise StartError("vLLM finds no GPU on this machine. Check the driver, or use --engine transformers.")
+    gpu_index(settings)
+    if settings.device.partition(":")[0] not in ("auto", platform):
+        raise StartError(
+            f"This vLLM runs on {platform}, not on --device {settings.device}. "
+            "Leave --device out, or use --engine transformers."
+        )
+
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    options = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    check_settings(settings, options=options, quantizations=QUANTIZATION_METHODS)
+
+
+def _check_model(settings: ModelSettings, source: Source) -> None:
+    from vllm.transformers_utils.config import get_config
+
+    if source.gguf_file:
+        raise StartError(f"{settings.model} is a GGUF file. Use --engine llama-server.")
+    if encoder_kind(source):
+        raise StartError(f"{settings.model} does not generate text. Use --engine transformers to embed or rerank.")
+    try:
+        config = get_config(source.folder, settings.trust_remote_code).get_text_config()
+    except (ValueError, RuntimeError, OSError) as error:
+        raise StartError(f"vLLM cannot read the config of {settings.model}: {error}") from error
+    heads = getattr(config, "num_attention_heads", 0)
+    check_parallel_sizes(
+        engine_options(settings),
+        heads=heads,
+        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+        layers=getattr(config, "num_hidden_layers", 0),
+        gpus=_gpus(settings),
+    )
+
+
+def _gpus(settings: ModelSettings) -> int | None:
+    from vllm.platforms import current_platform
+
+    options = engine_options(settings)
+    spans_machines = options.get("distributed_executor_backend") == "ray" or options.get("nnodes", 1) != 1
+    if spans_machines or not current_platform.is_cuda_alike():
+        return None
+    count: int = current_platform.device_count()
+    index = gpu_index(settings)
+    if index is not None and index >= count:
+        raise StartError(f"There is no device {settings.device}: this worker sees {count} GPUs, counted from 0.")
+    return count if index is None else 1
+
+
+def _engine_config(settings: ModelSettings, source: Source) -> Any:
+    from vllm.config import StructuredOutputsConfig
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.exceptions import VLLMClientError
+
+    draft = None
+    if settings.draft_model and choose_speculation(settings) == "draft":
+        draft = fetch_model(settings.draft_model, settings).folder
+    try:
+        arguments = engine_arguments(settings, source.folder, draft)
+        arguments["structured_outputs_config"] = StructuredOutputsConfig(**arguments["structured_outputs_config"])
+        return AsyncEngineArgs(**arguments).create_engine_config()
+    except (VLLMClientError, ValueError, TypeError, AssertionError, RuntimeError) as error:
+        raise StartError(f"vLLM refused these settings for {settings.model}: {error}") from error
+
+
+def _describe(settings: ModelSettings, config: Any, fingerprint: str) -> ModelInfo:
+    model = config.model_config
+    method = config.speculative_config.method if config.speculative_config else "off"
+    return ModelInfo(
+        kind="generate",
+        engine="vllm",
+        fingerprint=fingerprint,
+        context=model.max_model_len,
+        vocab_size=model.get_vocab_size(),
+        capabilities=_CAPABILITIES,
+        architecture=model.architecture,
+        layers=model.get_total_num_hidden_layers(),
+        hidden_size=model.get_hidden_size(),
+        dtype=str(model.dtype).removeprefix("torch."),
+        quantization=settings.quantize or model.quantization,
+        device=config.device_config.device_type if settings.device == "auto" else settings.device,
+        cache_bytes=config.cache_config.kv_cache_memory_bytes,
+        speculation="draft" if method == "draft_model" else method,
+    )

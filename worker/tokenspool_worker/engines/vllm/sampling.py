@@ -1,0 +1,60 @@
+"""A sequence's parameters, as vLLM's."""
+
+import json
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.requests import Grammar
+from tokenspool_worker.engines.checks import derive_seed
+from tokenspool_worker.engines.interface import SequenceRequest
+
+# vLLM checks this only in its model runner, where the error would take the whole engine down.
+_MAX_BIASED_TOKENS = 1024
+# vLLM raises any lower temperature to this, which would make it less greedy than asked.
+_LOWEST_TEMPERATURE = 0.01
+
+
+def sampling_params(request: SequenceRequest, vocab_size: int) -> Any:
+    sampling = request.sampling
+    if len(sampling.logit_bias) > _MAX_BIASED_TOKENS:
+        message = f"logit_bias has {len(sampling.logit_bias)} tokens; vLLM takes at most {_MAX_BIASED_TOKENS}."
+        raise Refusal("invalid_request", message, param="logit_bias")
+    greedy = sampling.temperature < _LOWEST_TEMPERATURE or sampling.top_p < 1e-6
+    try:
+        return SamplingParams(
+            # vLLM's noise follows the seed and the position, so a continued sequence keeps its seed.
+            seed=derive_seed(sampling.seed, request.choice),
+            temperature=0 if greedy else sampling.temperature,
+            top_k=sampling.top_k if sampling.top_k < vocab_size else 0,
+            top_p=1 if greedy else sampling.top_p,
+            min_p=sampling.min_p,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            repetition_penalty=sampling.repetition_penalty,
+            logit_bias=dict(sampling.logit_bias) or None,
+            # vLLM cannot only score a prompt. The engine drops the one token that this asks for.
+            max_tokens=max(1, request.max_tokens - len(request.output_ids)),
+            # The request's end tokens are the only ones. A grammar ends with the tokenizer's, so that must count too.
+            ignore_eos=request.grammar is None,
+            stop_token_ids=[] if request.ignore_eos and request.grammar is None else sorted(request.end_ids),
+            logprobs=request.logprobs,
+            prompt_logprobs=(request.logprobs or 0) if request.prompt_logprobs else None,
+            structured_outputs=_structured_outputs(request.grammar) if request.grammar else None,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+    except VLLMValidationError as error:
+        raise refusal(error) from error
+
+
+def refusal(error: Exception) -> Refusal:
+    return Refusal("invalid_request", f"vLLM refused this request: {error}", param=getattr(error, "parameter", None))
+
+
+def _structured_outputs(grammar: Grammar) -> Any:
+    if grammar.json_schema is not None:
+        return StructuredOutputsParams(json=json.dumps(grammar.json_schema))
+    return StructuredOutputsParams(regex=grammar.regex, choice=grammar.choice)
