@@ -1,6 +1,8 @@
 """Command-line flags, generated from the fields of settings classes."""
 
 import argparse
+import inspect
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -13,22 +15,24 @@ from tokenspool_shared.settings.sources import load_settings
 S = TypeVar("S", bound=Settings)
 
 _FILE_ONLY = frozenset({"profiles"})
+_MOST_FLAGS_IN_USAGE = 8
 
 
 def add_settings_flags(
     parser: argparse.ArgumentParser, *classes: type[Settings], aliases: Mapping[str, str] | None = None
 ) -> None:
     """Add `--config` and a flag for each field. Where classes share a name, the first one describes it."""
-    parser.usage = parser.usage or ("%(prog)s [flags]" if sum(len(c.model_fields) for c in classes) > 8 else None)
-    parser.epilog = "Each setting is also a variable, such as TOKENSPOOL_URL, and a key of the TOML file."
+    if sum(len(cls.model_fields) for cls in classes) > _MOST_FLAGS_IN_USAGE:
+        parser.usage = parser.usage or "%(prog)s [flags]"
+    parser.epilog = "A setting --some-name is also the variable TOKENSPOOL_SOME_NAME, and some_name in the TOML file."
     parser.add_argument("--config", type=Path, metavar="FILE", help="A TOML file. By default, tokenspool.toml.")
     added = set(_FILE_ONLY)
     for cls in classes:
-        for group_class in cls.__mro__:
-            names = [n for n in vars(group_class).get("__annotations__", ()) if n in cls.model_fields.keys() - added]
+        for group_class in (base for base in cls.__mro__ if issubclass(base, Settings)):
+            names = [name for name in own_fields(group_class) if name not in added]
             if not names:
                 continue
-            group = parser.add_argument_group(f"{group_class.__name__.removesuffix('Settings').lower()} settings")
+            group = parser.add_argument_group(re.sub(r"(?<=.)(?=[A-Z])", " ", group_class.__name__).lower())
             for name in names:
                 spellings = [flag_name(name), *([aliases[name]] if aliases and name in aliases else [])]
                 group.add_argument(*spellings, dest=name, default=None, **_options(name, cls.model_fields[name]))
@@ -38,6 +42,11 @@ def add_settings_flags(
 def settings_from(cls: type[S], args: argparse.Namespace, **overrides: Any) -> S:
     flags = {name: value for name, value in vars(args).items() if name in cls.model_fields}
     return load_settings(cls, flags | overrides, args.config)
+
+
+def own_fields(cls: type[Settings]) -> list[str]:
+    """The fields that a class declares itself."""
+    return [name for name in inspect.get_annotations(cls) if name in cls.model_fields]
 
 
 def flag_name(name: str) -> str:

@@ -4,6 +4,7 @@ import difflib
 import importlib
 import pkgutil
 import re
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +13,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import SecretStr, ValidationError
 from pydantic.fields import FieldInfo
-from pydantic_settings import DotEnvSettingsSource, EnvSettingsSource, SettingsError, TomlConfigSettingsSource
+from pydantic_settings import DotEnvSettingsSource, EnvSettingsSource, SettingsError
 
 import tokenspool_shared.settings as settings_package
 from tokenspool_shared.errors import StartError
@@ -30,14 +31,17 @@ _SERVICE_LINK = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port_\d+_(tc
 
 @dataclass(frozen=True)
 class _Layer:
-    """The values that one source gives. `origin` is a template that says where a name was set."""
+    """The values that one source gives. `spelling` is a template for how a name is written there."""
 
     values: Mapping[str, Any]
-    origin: str
+    spelling: str
+    file: str | None = None
+
+    def spell(self, name: str) -> str:
+        return self.spelling.format(name=name, flag=name.replace("_", "-"), variable=PREFIX + name.upper())
 
     def where(self, name: str) -> str:
-        spellings = {"<flag>": name.replace("_", "-"), "<variable>": PREFIX + name.upper(), "<key>": name}
-        return re.sub("|".join(spellings), lambda match: spellings[match[0]], self.origin, count=1)
+        return self.spell(name) + (f" in {self.file}" if self.file else "")
 
 
 def load_settings(cls: type[S], flags: Mapping[str, Any], config_file: Path | None = None) -> S:
@@ -49,10 +53,10 @@ def load_settings(cls: type[S], flags: Mapping[str, Any], config_file: Path | No
         raise StartError(f"Cannot read {DOTENV_FILE.resolve()} as UTF-8 text: {_reason(error)}.") from None
     named_file = variables.env_vars.get("tokenspool_config") or dotenv.env_vars.get("tokenspool_config")
     layers = [
-        _file_layer(cls, config_file or (Path(named_file) if named_file else None)),
-        _variable_layer(cls, dotenv, f"<variable> in {DOTENV_FILE}"),
-        _variable_layer(cls, variables, "<variable>"),
-        _Layer({name: value for name, value in flags.items() if value is not None}, "--<flag>"),
+        _file_layer(config_file or (Path(named_file) if named_file else None)),
+        _variable_layer(cls, dotenv, str(DOTENV_FILE)),
+        _variable_layer(cls, variables, None),
+        _Layer({name: value for name, value in flags.items() if value is not None}, "--{flag}"),
     ]
     for layer in layers:
         _refuse_unknown(layer)
@@ -81,18 +85,20 @@ def is_secret(field: FieldInfo) -> bool:
     return not field.repr or holds_secret(field.annotation)
 
 
-def _file_layer(cls: type[Settings], named: Path | None) -> _Layer:
+def _file_layer(named: Path | None) -> _Layer:
     path = (named or DEFAULT_CONFIG_FILE).expanduser()
+    if named and not path.is_file():
+        raise StartError(f"The config file {path} does not exist or is not a file.")
     try:
-        if named and not path.is_file():
-            raise StartError(f"The config file {path} does not exist or is not a file.")
-        return _Layer(TomlConfigSettingsSource(cls, path).toml_data, f"`<key>` in {path}")
+        # pydantic-settings' own TOML source stumbles over the byte-order mark that Windows editors write.
+        return _Layer(tomllib.loads(path.read_text("utf-8-sig")) if path.is_file() else {}, "`{name}`", str(path))
     except (OSError, ValueError) as error:
         raise StartError(f"Cannot read {path} as TOML: {_reason(error)}.") from None
 
 
-def _variable_layer(cls: type[Settings], source: EnvSettingsSource, origin: str) -> _Layer:
-    layer = _Layer(values := dict[str, Any](), origin)
+def _variable_layer(cls: type[Settings], source: EnvSettingsSource, file: str | None) -> _Layer:
+    values: dict[str, Any] = {}
+    layer = _Layer(values, "{variable}", file)
     for variable, text in source.env_vars.items():
         name = variable.removeprefix(PREFIX.lower())
         if name in (variable, "config") or not text or not text.strip():
@@ -112,7 +118,7 @@ def _refuse_unknown(layer: _Layer) -> None:
     known = {name for cls in settings_classes() for name in cls.model_fields}
     for name in sorted(layer.values.keys() - known):
         near = difflib.get_close_matches(name.lower().replace("-", "_"), known, n=1)
-        mend = f"Did you mean {layer.where(near[0])}?" if near else "`tokenspool up --help` lists the settings."
+        mend = f"Did you mean {layer.spell(near[0])}?" if near else "`tokenspool up --help` lists the settings."
         raise StartError(f"Unknown setting {layer.where(name)}. {mend}")
 
 

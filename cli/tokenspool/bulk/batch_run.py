@@ -1,0 +1,164 @@
+"""One file's batches on the API. Every step is in the journal before the next begins, so any can be repeated."""
+
+import hashlib
+import io
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenspool.bulk.journal import Journal, read_journal
+from tokenspool.bulk.parts import Part
+from tokenspool.client import ApiError, Client, TokenspoolError
+from tokenspool.terminal import note
+from tokenspool_shared.errors import Refusal, StartError
+
+_ENDINGS = ("completed", "failed", "expired", "cancelled")
+_UPLOAD_TIMEOUT_S = 300
+_ERRORS_SHOWN = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    total: int
+    answered: int
+    failed: int
+    finished: bool
+
+
+class BatchRun:
+    def __init__(
+        self, client: Client, parts: list[Part], defaults: dict[str, Any], path: Path, *, restart: bool
+    ) -> None:
+        self._client = client
+        self._parts = parts
+        self._defaults = defaults
+        self._path = path
+        digest = hashlib.sha256(json.dumps(defaults, sort_keys=True).encode())
+        for part in parts:
+            digest.update(part.content)
+        self._journal = self._open_journal(digest.hexdigest(), restart)
+
+    @property
+    def batch_ids(self) -> list[str]:
+        return self._journal.batches
+
+    def start(self, options: dict[str, Any]) -> None:
+        """Upload and create whatever an earlier run did not. `options` are further fields of each batch."""
+        journal = self._journal
+        for index, part in enumerate(self._parts):
+            if index == len(journal.files):
+                upload = {"file": (f"part-{index + 1}.jsonl", io.BytesIO(part.content), "application/jsonl")}
+                made = self._post("/v1/files", data={"purpose": "batch"}, files=upload, timeout=_UPLOAD_TIMEOUT_S)
+                journal.files.append(made)
+                journal.save(self._path)
+            if index == len(journal.batches):
+                body = {"input_file_id": journal.files[index], "endpoint": part.url, "defaults": self._defaults}
+                key = {"Idempotency-Key": f"{journal.run}-{index}"}
+                try:
+                    journal.batches.append(self._post("/v1/batches", json=body | options, headers=key))
+                except ApiError as error:
+                    if error.status in (400, 404, 422):
+                        self.abandon()
+                    raise
+                journal.save(self._path)
+
+    def retry_failed(self) -> None:
+        journal = self._journal
+        for batch_id in [batch_id for batch_id in journal.batches if batch_id not in journal.retried]:
+            batch = self._batch(batch_id)
+            if batch["status"] in _ENDINGS and batch["request_counts"]["completed"] < batch["request_counts"]["total"]:
+                key = {"Idempotency-Key": f"{journal.run}-{batch_id}"}
+                journal.batches.append(self._post(f"/v1/batches/{batch_id}/retry", headers=key))
+                journal.retried.append(batch_id)
+                journal.finished = False
+                journal.save(self._path)
+
+    def cancel(self) -> None:
+        self._cancel(self._journal)
+
+    def counts(self) -> Counts:
+        answered, failed, finished = 0, 0, True
+        for index, batch_id in enumerate(self._journal.batches):
+            batch = self._batch(batch_id)
+            if batch["status"] == "failed":
+                self.abandon()
+                raise Refusal("batch_failed", self._explain(batch, index))
+            failures = 0 if batch_id in self._journal.retried else batch["request_counts"]["failed"]
+            answered += batch["request_counts"]["completed"] + failures
+            failed += failures
+            finished &= batch["status"] in _ENDINGS
+        return Counts(sum(len(part.source_lines) for part in self._parts), answered, failed, finished)
+
+    def results(self) -> dict[str, dict[str, Any]]:
+        """OpenAI's output line for each `custom_id` answered so far. A retry's answer replaces the failure."""
+        results = {}
+        for batch_id in self._journal.batches:
+            for line in io.BytesIO(self._client.request("GET", f"/v1/batches/{batch_id}/results").content):
+                result = json.loads(line)
+                results[result["custom_id"]] = result
+        return results
+
+    def finish(self, *, keep_for_retry: bool) -> None:
+        if keep_for_retry:
+            self._journal.finished = True
+            self._journal.save(self._path)
+            return
+        self._path.unlink(missing_ok=True)
+        # The uploads would otherwise hold Redis's memory until they expire.
+        with suppress(TokenspoolError):
+            for file_id in self._journal.files:
+                self._client.request("DELETE", f"/v1/files/{file_id}", retry_for=0)
+
+    def abandon(self) -> None:
+        self.cancel()
+        self.finish(keep_for_retry=False)
+
+    def _open_journal(self, fingerprint: str, restart: bool) -> Journal:
+        if earlier := read_journal(self._path):
+            if earlier.fingerprint == fingerprint and not restart:
+                note(f"Picking up the run that {self._path} records.")
+                return earlier
+            if earlier.batches and not earlier.finished and not restart:
+                raise StartError(
+                    f"{self._path} records an unfinished run of other prompts or flags. Repeat that command to pick "
+                    "it up, add --restart to cancel it and start anew, or choose another output file."
+                )
+            self._cancel(earlier)
+        journal = Journal(fingerprint=fingerprint)
+        journal.save(self._path)
+        return journal
+
+    def _cancel(self, journal: Journal) -> None:
+        for batch_id in journal.batches:
+            try:
+                self._client.request("POST", f"/v1/batches/{batch_id}/cancel")
+            except ApiError as error:
+                if error.status not in (400, 404, 409):  # It has ended or is gone.
+                    raise
+
+    def _post(self, path: str, **options: Any) -> str:
+        return str(self._client.request("POST", path, **options).json()["id"])
+
+    def _batch(self, batch_id: str) -> dict[str, Any]:
+        try:
+            return dict(self._client.request("GET", f"/v1/batches/{batch_id}").json())
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            raise StartError(
+                f"The API does not know {batch_id}, which {self._path} records. It has expired, or it ran under "
+                "another URL or key. Add --restart to start anew."
+            ) from None
+
+    def _explain(self, batch: dict[str, Any], index: int) -> str:
+        """The API counts the lines of the upload, and the user those of their own file."""
+        source_lines = dict(enumerate(self._parts[index].source_lines, 1)) if index < len(self._parts) else {}
+        lines = ["The API refused the file."]
+        for error in (batch.get("errors") or {}).get("data", [])[:_ERRORS_SHOWN]:
+            message = error["message"]
+            if (line := error.get("line")) in source_lines:
+                message = f"Line {source_lines[line]}: {message.removeprefix(f'Line {line}: ')}"
+            lines.append(message)
+        return "\n  ".join(lines)

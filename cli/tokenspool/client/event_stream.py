@@ -1,0 +1,74 @@
+"""A reader's place in a job's stream, across any number of connections."""
+
+import json
+from collections.abc import Iterator
+
+import httpx
+
+from tokenspool.client.backoff import Backoff
+from tokenspool.client.calls import Calls, job_path
+from tokenspool.client.errors import ApiError, JobFailed
+from tokenspool_shared.events import QueuedEvent, StartedEvent, TokenEvent
+from tokenspool_shared.jobs import Job
+
+# The last event of a stream is the finished job.
+Event = QueuedEvent | StartedEvent | TokenEvent | Job
+EVENT_TYPES: dict[str, type[Event]] = {"queued": QueuedEvent, "started": StartedEvent, "token": TokenEvent, "done": Job}
+
+
+def text_of(event: Event) -> str:
+    """What an event adds to the first choice. Raises `JobFailed` for an ending that leaves the text unfinished."""
+    if isinstance(event, Job) and event.status != "completed":
+        raise JobFailed(event)
+    return event.text if isinstance(event, TokenEvent) and event.index == 0 else ""
+
+
+class EventStream:
+    def __init__(self, calls: Calls, job: Job | str, after: int) -> None:
+        self._http = calls.http
+        self._path = f"{job_path(job)}/stream"
+        self._backoff = Backoff(calls.http.base_url, calls.retry_for)
+        self._last_id = after
+        self._unended_line = b""
+        self._fields: dict[str, str] = {}
+
+    def request(self) -> httpx.Request:
+        """The next connection. Half an event from the last one is dropped, and comes again."""
+        self._unended_line, self._fields = b"", {}
+        resume = {"Last-Event-ID": str(self._last_id)} if self._last_id else {}
+        return self._http.build_request("GET", self._path, headers={"Accept": "text/event-stream"} | resume)
+
+    def accepts(self, response: httpx.Response) -> bool:
+        if response.is_success and response.headers.get("Content-Type", "").startswith("text/event-stream"):
+            self._backoff.note_answer()
+            return True
+        return False
+
+    def pause_after(self, failure: httpx.Response | httpx.RequestError | None) -> float:
+        """Seconds until the next connection. `None` is a stream that closed early, as when an API shuts down."""
+        return self._backoff.next_pause() if failure is None else self._backoff.pause_after(failure)
+
+    def feed(self, chunk: bytes) -> Iterator[Event]:
+        *lines, self._unended_line = (self._unended_line + chunk).split(b"\n")
+        for raw_line in lines:
+            if line := raw_line.decode().removesuffix("\r"):
+                name, _, value = line.partition(":")
+                value = value.removeprefix(" ")
+                continues = name == "data" and name in self._fields
+                self._fields[name] = f"{self._fields[name]}\n{value}" if continues else value
+            elif event := self._end_event():
+                yield event
+
+    def _end_event(self) -> Event | None:
+        fields, self._fields = self._fields, {}
+        name = fields.get("event", "")
+        if name == "error":
+            error = json.loads(fields["data"])["error"]
+            raise ApiError(error["message"], code=error.get("code"), param=error.get("param"))
+        if "id" in fields and name != "done":
+            if int(fields["id"]) <= self._last_id:
+                return None
+            self._last_id = int(fields["id"])
+            self._backoff.note_progress()
+        # A newer server may send kinds of event that this client does not know.
+        return EVENT_TYPES[name].model_validate_json(fields["data"]) if name in EVENT_TYPES else None

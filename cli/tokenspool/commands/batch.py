@@ -1,0 +1,98 @@
+"""`tokenspool batch`: run every line of a file, and write the answers beside its columns."""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+
+from tokenspool.bulk.answers import read_answer
+from tokenspool.bulk.batch_run import BatchRun
+from tokenspool.bulk.items import FORMATS, guess_format, read_items
+from tokenspool.bulk.journal import journal_path
+from tokenspool.bulk.output import write_answers
+from tokenspool.bulk.parts import MOST_LINES, pack
+from tokenspool.bulk.progress import follow
+from tokenspool.connect import add_client_flags, connected
+from tokenspool.main import EXIT_FAILED
+from tokenspool.request_flags import add_request_flags, request_shape
+from tokenspool.terminal import note, print_json
+from tokenspool.text_input import read_text
+from tokenspool_shared.errors import StartError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="OpenAI batch lines, JSON Lines, CSV, TSV or a prompt a line; `-` for a pipe.")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help=".csv, .tsv, .json or .jsonl.")
+    parser.add_argument("-p", "--prompt", metavar="TEXT", help="A template over the columns: 'Summarise: {review}'.")
+    parser.add_argument("--format", choices=FORMATS, help="By default, told from the file's name and first line.")
+    parser.add_argument("--encoding", help="For a file that is neither Unicode nor Windows-1252.")
+    parser.add_argument(
+        "--bom", action="store_true", help="Start the output with the mark that tells Excel it is UTF-8."
+    )
+    parser.add_argument("--window", default="24h", help="Lines that have not run within this time fail. Default: 24h.")
+    parser.add_argument("--webhook", metavar="URL", help="Gets each finished batch.")
+    parser.add_argument(
+        "--lines-per-batch", type=int, default=MOST_LINES, metavar="N", help="A longer file runs as several batches."
+    )
+    parser.add_argument("--detach", action="store_true", help="Write the answers so far, and leave the rest running.")
+    step = parser.add_mutually_exclusive_group()
+    step.add_argument("--retry-failed", action="store_true", help="Run the failed lines of the last run again.")
+    step.add_argument("--cancel", action="store_true", help="Stop the run, and write the answers so far.")
+    step.add_argument("--restart", action="store_true", help="Cancel an earlier run for this output, and start anew.")
+    add_request_flags(parser)
+    add_client_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    source = None if args.file == "-" else Path(args.file)
+    shape = request_shape(args)
+    text = read_text(source, args.encoding)
+    _check_output(args, source)
+    items = read_items(text, args.format or guess_format(source, text, args.prompt), args.prompt, shape)
+    parts = pack(items, args.lines_per_batch)
+
+    with connected(args) as client:
+        batches = BatchRun(client, parts, shape.parameters, journal_path(args.output), restart=args.restart)
+        try:
+            if args.cancel:
+                batches.cancel()
+            else:
+                batches.start({"completion_window": args.window} | ({"webhook": args.webhook} if args.webhook else {}))
+            if args.retry_failed:
+                batches.retry_failed()
+            finished = (batches.counts() if args.detach else follow(batches.counts)).finished
+            results = batches.results()
+        except KeyboardInterrupt:
+            note("\nThe batch goes on. Repeat the command to pick it up, or add --cancel to stop it.")
+            raise
+        is_json = shape.schema is not None
+        answers = [read_answer(item, results.get(item.custom_id), finished=finished, is_json=is_json) for item in items]
+        write_answers(args.output, answers, list((shape.schema or {}).get("properties") or {}), bom=args.bom)
+        tally = Counter(answer.status for answer in answers)
+        if finished:
+            batches.finish(keep_for_retry=tally["failed"] > 0)
+
+    if args.json:
+        print_json({"output": str(args.output), "batches": batches.batch_ids, "finished": finished, "lines": tally})
+    note(f"Wrote {args.output}: " + ", ".join(f"{n:,} {status.replace('_', ' ')}" for status, n in tally.items()) + ".")
+    if not finished:
+        note("The batch goes on. Repeat the command to fetch the rest.")
+    elif tally["failed"] and not args.cancel:
+        first = next(answer for answer in answers if answer.status == "failed")
+        note(f"Line {first.item.line} failed first: {first.error}\nAdd --retry-failed to run the failed lines again.")
+        return EXIT_FAILED
+    return 0
+
+
+def _check_output(args: argparse.Namespace, source: Path | None) -> None:
+    """Whatever would go wrong at the end of a long run is found before its start."""
+    output: Path = args.output
+    if str(output) == "-" or (output.exists() and not output.is_file()):
+        raise StartError(f"-o must name an ordinary file, and {output} is not one.")
+    if not output.parent.is_dir():
+        raise StartError(f"Cannot write {output}: there is no folder {output.parent}.")
+    if source and output.exists() and output.samefile(source):
+        raise StartError(f"{output} is the input file. Choose another name for the output.")
+    if output.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".gz"):
+        raise StartError(f"Cannot write {output.suffix} files. Use .csv (with --bom for Excel), .tsv, .json or .jsonl.")
+    if (args.cancel or args.retry_failed) and not journal_path(output).exists():
+        raise StartError(f"There is no earlier run to go back to: {journal_path(output)} does not exist.")

@@ -1,0 +1,45 @@
+"""`tokenspool up`: Redis, the API, workers and Flower on this machine."""
+
+import argparse
+import sys
+
+from tokenspool.extras import require_extra
+from tokenspool.flags import add_settings_flags, settings_from
+from tokenspool.local.worker_plan import Model, plan_workers, this_machine
+from tokenspool_shared.errors import StartError
+from tokenspool_shared.settings.api import ApiSettings
+from tokenspool_shared.settings.flower import FlowerSettings
+from tokenspool_shared.settings.local import LocalSettings
+from tokenspool_shared.settings.worker import WorkerSettings
+from tokenspool_worker.profiles import apply_profile
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings_flags(parser, LocalSettings, WorkerSettings, ApiSettings, FlowerSettings)
+
+
+def run(args: argparse.Namespace) -> int:
+    if sys.platform == "win32":
+        raise StartError("Redis and the workers need Linux or macOS. On Windows, run this under WSL.")
+    from tokenspool.local.deployment import Deployment
+
+    local = settings_from(LocalSettings, args)
+    api, flower = settings_from(ApiSettings, args), settings_from(FlowerSettings, args)
+    models = [
+        Model(given, apply_profile(settings_from(WorkerSettings, args, model=given)))
+        for given in dict.fromkeys(local.model)
+    ]
+    if len(models) > 1 and settings_from(WorkerSettings, args, model="").served_name:
+        raise StartError("--served-name would give all the models one name. Name each in a profile instead.")
+    workers = []
+    if local.workers != 0:
+        require_extra("worker")
+        workers = plan_workers(models, local.workers, this_machine())
+    if local.flower:
+        require_extra("flower")
+
+    flags = {name: value for name, value in vars(args).items() if value is not None}
+    if args.engine_option:
+        flags["engine_option"] = settings_from(WorkerSettings, args, model="").engine_option
+    Deployment(local, api, flower, models, workers, flags, args.config).run()
+    return 0

@@ -1,0 +1,58 @@
+"""Runs Flower on the workers' Celery app."""
+
+import logging
+import signal
+import sys
+from contextlib import suppress
+
+from tokenspool.addresses import available_port, http_url, is_loopback
+from tokenspool_shared.errors import StartError
+from tokenspool_shared.logs import configure_logging
+from tokenspool_shared.settings.flower import FlowerSettings
+
+log = logging.getLogger(__name__)
+
+
+def flower_login(settings: FlowerSettings) -> str | None:
+    """The `USER:PASSWORD` that Flower asks for. Only on loopback may there be none."""
+    if settings.flower_login:
+        return settings.flower_login.get_secret_value()
+    if is_loopback(settings.flower_host):
+        return None
+    if settings.admin_key:
+        return f"admin:{settings.admin_key.get_secret_value()}"
+    raise StartError(
+        f"Flower needs a login to listen on {settings.flower_host}. "
+        "Set TOKENSPOOL_FLOWER_LOGIN to USER:PASSWORD, or set TOKENSPOOL_ADMIN_KEY and log in as `admin` with it."
+    )
+
+
+def serve_flower(settings: FlowerSettings) -> int:
+    login = flower_login(settings)
+    available_port(settings.flower_host, settings.flower_port)
+    configure_logging(settings)
+    logging.getLogger("tornado.access").setLevel(logging.ERROR)
+    # Flower warns once for each of its questions that no worker answers, which is normal while a model loads.
+    logging.getLogger("flower.inspector").setLevel(logging.ERROR)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+    from flower.app import Flower
+    from flower.options import options
+    from flower.urls import settings as web_settings
+
+    from tokenspool_shared.store.connection import wait_for_redis
+    from tokenspool_worker.celery_app import create_app
+
+    wait_for_redis(settings)
+    options.address = settings.flower_host
+    options.port = settings.flower_port
+    options.basic_auth = [login] if login else None
+    # Celery's revoke and pool controls cannot stop a job's thread, and would go behind the job's record.
+    options.read_only = True
+    flower = Flower(capp=create_app(settings), options=options, **web_settings)
+    flower.start_http_server()
+    log.info("Flower is at %s", http_url(settings.flower_host, settings.flower_port))
+    with suppress(KeyboardInterrupt, SystemExit):
+        flower.start()
+    flower.stop()
+    return 0

@@ -1,0 +1,1 @@
+"""What `tokenspool up` is made of: the services of one machine, and their supervisor."""

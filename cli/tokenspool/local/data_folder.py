@@ -1,0 +1,92 @@
+"""The folder that holds the queue and the admin key."""
+
+import fcntl
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from tokenspool_shared.errors import StartError
+
+ADMIN_KEY_FILE = "admin.key"
+_WAIT_FOR_LEFTOVERS_S = 60
+
+
+def data_path(chosen: Path | None) -> Path:
+    return (chosen or platformdirs.user_data_path("tokenspool")).expanduser().resolve()
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace a file in one step, with contents that only this user can ever read."""
+    draft = path.with_name(path.name + ".new")
+    draft.unlink(missing_ok=True)
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(text)
+    draft.replace(path)
+
+
+@dataclass(frozen=True)
+class DataFolder:
+    """A locked folder. The lock lasts for as long as any process holds `lock_fd` open."""
+
+    path: Path
+    lock_fd: int
+
+    @property
+    def admin_key_file(self) -> Path:
+        return self.path / ADMIN_KEY_FILE
+
+    def admin_key(self) -> str:
+        if not self.admin_key_file.exists() or not self.admin_key_file.read_text().strip():
+            write_private(self.admin_key_file, secrets.token_hex(24) + "\n")
+        return self.admin_key_file.read_text().strip()
+
+
+@contextmanager
+def locked_folder(path: Path) -> Iterator[DataFolder]:
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock_fd = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise StartError(
+            f"Cannot use {path} as the data folder: {error.strerror}. Choose one with --data-dir."
+        ) from None
+    try:
+        _lock(lock_fd, path)
+        os.ftruncate(lock_fd, 0)
+        os.pwrite(lock_fd, str(os.getpid()).encode(), 0)
+        yield DataFolder(path, lock_fd)
+    finally:
+        os.close(lock_fd)
+
+
+def _lock(lock_fd: int, path: Path) -> None:
+    """Where the last supervisor was killed, its services are still stopping, and are worth waiting for."""
+    deadline = time.monotonic() + _WAIT_FOR_LEFTOVERS_S
+    while True:
+        try:
+            fcntl.flock(lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            holder = os.pread(lock_fd, 32, 0).decode()
+            if holder.isdigit() and _is_running(int(holder)):
+                user = f"another `tokenspool up` (process {holder})"
+            elif time.monotonic() > deadline:
+                user = "a Redis that an earlier `tokenspool up` left running"
+            else:
+                time.sleep(0.1)
+                continue
+            raise StartError(f"{path} is in use by {user}. Stop it, or choose another --data-dir.") from None
+        return
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True

@@ -1,0 +1,95 @@
+"""The Redis that `tokenspool up` runs for itself."""
+
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tokenspool.addresses import available_port
+from tokenspool.local.child import Service
+from tokenspool.local.data_folder import DataFolder, write_private
+from tokenspool_shared.errors import StartError
+from tokenspool_shared.settings.local import LocalSettings
+
+HOST = "127.0.0.1"
+_CHEAP_SYNC_S = 0.001
+_SYNC_PROBES = 9
+_INSTALLERS = {
+    "apt-get": "sudo apt-get install redis-server",
+    "brew": "brew install redis",
+    "dnf": "sudo dnf install valkey",
+    "pacman": "sudo pacman -S valkey",
+    "micromamba": "micromamba install -c conda-forge redis-server",
+    "conda": "conda install -c conda-forge redis-server",
+}
+
+
+@dataclass(frozen=True)
+class PrivateRedis:
+    service: Service
+    port: int
+    fsync: str
+    password: str = field(repr=False)
+
+    @property
+    def url(self) -> str:
+        return f"redis://{HOST}:{self.port}/0"
+
+
+def find_redis() -> str:
+    # `make setup` may link Redis into the virtual environment, which need not be active.
+    folders = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    for name in ("redis-server", "valkey-server"):
+        if program := shutil.which(name, path=folders):
+            return str(Path(program).absolute())
+    commands = [command for tool, command in _INSTALLERS.items() if shutil.which(tool)] or list(_INSTALLERS.values())
+    raise StartError(
+        "Neither redis-server nor valkey-server is on PATH. Name a running Redis with --redis-url, or install one:\n  "
+        + "\n  or: ".join(commands)
+    )
+
+
+def prepare_redis(program: str, folder: DataFolder, settings: LocalSettings) -> PrivateRedis:
+    home = folder.path / "redis"
+    home.mkdir(mode=0o700, exist_ok=True)
+    port, password = available_port(HOST), secrets.token_hex(24)
+    fsync = settings.redis_fsync
+    if fsync == "auto":
+        fsync = "always" if sync_is_cheap(home) else "everysec"
+    config = {
+        "bind": HOST,
+        "port": port,
+        "requirepass": password,
+        "dir": "./",
+        "logfile": "redis.log",
+        "appendonly": "yes",
+        "appendfsync": fsync,
+        "save": '""',
+        "maxmemory": f"{settings.redis_memory_mb}mb",
+        "maxmemory-policy": "noeviction",
+    }
+    write_private(home / "redis.conf", "".join(f"{name} {value}\n" for name, value in config.items()))
+    (home / "redis.log").unlink(missing_ok=True)
+    # Redis holds the folder's lock too, so that two servers never append to one file, whatever was killed.
+    service = Service(
+        "Redis", (program, "redis.conf"), cwd=home, log=home / "redis.log", keep_fds=(folder.lock_fd,), stops_last=True
+    )
+    return PrivateRedis(service, port, fsync, password)
+
+
+def sync_is_cheap(folder: Path) -> bool:
+    """Whether the median of a few small appends reaches the disk within `_CHEAP_SYNC_S`."""
+    slow = 0
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        for _ in range(_SYNC_PROBES):
+            file.write(bytes(512))
+            started = time.perf_counter()
+            os.fsync(file.fileno())
+            slow += time.perf_counter() - started > _CHEAP_SYNC_S
+            if slow > _SYNC_PROBES // 2:
+                return False
+    return True

@@ -1,0 +1,69 @@
+"""Printing jobs. Answers go to standard output and everything else to standard error, so that pipes stay clean."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable
+
+from tokenspool.client import Event, Job, JobFailed, QueuedEvent, TokenEvent
+from tokenspool.client.event_stream import EVENT_TYPES
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_EVENT_NAMES = {event_type: name for name, event_type in EVENT_TYPES.items()}
+
+
+def harmless(text: str) -> str:
+    """Control characters spelled out, so that a model's text cannot drive the terminal."""
+    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def note(message: str) -> None:
+    print(harmless(message), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value), flush=True)
+
+
+def print_text(text: str) -> None:
+    """A pipe gets the exact text."""
+    shown = harmless(text) if sys.stdout.isatty() else text
+    encoding = sys.stdout.encoding or "utf-8"
+    print(shown.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+
+
+def print_stream(events: Iterable[Event], *, as_json: bool) -> Job:
+    """Print the first choice's text, or each event as a line of JSON. Returns the finished job."""
+    last_text = "\n"
+    try:
+        for event in events:
+            if as_json:
+                print_json({"event": _EVENT_NAMES[type(event)], "data": event.model_dump(mode="json")})
+            elif isinstance(event, TokenEvent) and event.index == 0 and event.text:
+                print_text(last_text := event.text)
+            elif isinstance(event, QueuedEvent) and (event.position or 0) > 1 and sys.stderr.isatty():
+                note(f"Queued at position {event.position}.")
+    finally:
+        if not last_text.endswith("\n"):
+            print_text("\n")
+    assert isinstance(event, Job)
+    if not as_json and not event.text:
+        print_answer(event)
+    return event
+
+
+def print_answer(job: Job) -> None:
+    """An answer that is not text, such as an embedding or a tool call, is printed as JSON."""
+    choices = (job.result or {}).get("choices")
+    if job.result and (not choices or (not job.text and choices[0].get("finish_reason") == "tool_calls")):
+        print_json(job.result)
+    elif job.text:
+        print_text(job.text.removesuffix("\n") + "\n")
+
+
+def check_ending(job: Job) -> None:
+    """Raise unless the job completed, and warn where its answer only looks whole."""
+    if job.status != "completed":
+        raise JobFailed(job)
+    if any(choice.get("finish_reason") == "length" for choice in (job.result or {}).get("choices", [])):
+        note(f"The answer was cut off after {job.usage.completion_tokens} tokens.")

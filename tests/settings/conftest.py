@@ -1,0 +1,1 @@
+from tests.cli.isolation import alone  # noqa: F401
