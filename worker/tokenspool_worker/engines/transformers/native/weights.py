@@ -94,7 +94,7 @@ class PackedWeights:
         if getattr(modules[0], "bias", None) is not None:
             bias = self._vector(self._panels([module.bias.data[:, None] for module in modules], paired))
         for module in modules:
-            module.weight.data = packed.new_empty(0)
+            _discard(module.weight)
         return Matrix(packed.data_ptr(), bias, inputs, count)
 
     def _panels(self, parts: list[torch.Tensor], paired: bool) -> torch.Tensor:
@@ -120,3 +120,12 @@ class PackedWeights:
 def _padded(matrix: torch.Tensor, multiple: int) -> torch.Tensor:
     missing = -len(matrix) % multiple
     return pad(matrix, (0, 0, 0, missing)) if missing else matrix
+
+
+def _discard(weight: torch.nn.Parameter) -> None:
+    # A tensor in a mapped checkpoint frees nothing while any other lives, so its pages are given back by hand.
+    start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0 and weight.is_contiguous() and not weight.untyped_storage().resizable():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    weight.data = weight.new_empty(0)

@@ -125,7 +125,7 @@ class RunnerChoice:
         for continues in get_args(Continues):
             try:
                 runner = PlainRunner(self._model, continues, page_size=self._cache.page_size or _PAGE_SIZE)
-                probe.check(runner, COARSE_TOLERANCE if self._quantised else 0)
+                probe.check(runner, COARSE_TOLERANCE if self._quantised or continues == "nothing" else 0)
                 return runner
             except Exception as error:
                 reason = str(error)

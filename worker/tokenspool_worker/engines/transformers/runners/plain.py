@@ -13,6 +13,7 @@ from tokenspool_worker.engines.transformers.runners.runner import Chunk
 
 # What the model's own cache can be continued with.
 Continues = Literal["chunks", "tokens", "nothing"]
+_CACHE_NAMES = ("cache", "cache_params", "state", "past_key_values")
 
 
 @dataclass(slots=True)
@@ -36,8 +37,9 @@ class PlainRunner:
         width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
         self.token_bytes: int = 2 * config.num_hidden_layers * width * model.dtype.itemsize
         self._model = model
-        self._continues = continues
-        self._cache_name = next((name for name in ("cache_params", "state") if name in parameters), "past_key_values")
+        # Recurrent layers tend to drop their state when given several tokens, and that fades too fast to probe.
+        self._continues = "tokens" if continues == "chunks" and model._is_stateful else continues
+        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), _CACHE_NAMES[-1])
         self._trims_logits = "logits_to_keep" in parameters
         self._rope_limit = rope_limit(config)
         self._states: dict[str, _State] = {}
@@ -77,7 +79,8 @@ class PlainRunner:
             options["logits_to_keep"] = max(1, chunk.wanted)
         tokens = torch.tensor([state.tokens[state.cached :]], device=self._model.device)
         output = self._model(input_ids=tokens, use_cache=continues != "nothing", **options)
-        state.cached, state.cache = chunk.end, output.get(self._cache_name)
+        state.cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
+        state.cached = 0 if state.cache is None else chunk.end
         return output.logits[0, -chunk.wanted :] if chunk.wanted else None
 
     def _reset_rope(self) -> None:

@@ -1,5 +1,6 @@
 """Compares a runner's logits with the stock model's, so that a fast path is never silently wrong."""
 
+import logging
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,8 @@ import torch
 
 from tokenspool_worker.engines.transformers.logits import Row
 from tokenspool_worker.engines.transformers.runners.runner import Chunk, Runner, Unsuitable
+
+log = logging.getLogger(__name__)
 
 _LENGTH = 20
 # The most error in a row of logits, as a share of its spread, that rounding explains.
@@ -27,6 +30,7 @@ class Probe:
         draw = random.Random(0)
         self._texts = [[draw.randrange(vocab_size) for _ in range(min(_LENGTH, context))] for _ in range(2)]
         self._tolerance = _TOLERANCE[torch.float32 if widen else model.dtype]
+        self._routes = any("expert" in name for name, _ in model.named_modules())
         with ExitStack() as stack, torch.no_grad():
             # Only eager attention honours everything that a model asks for, such as capped scores.
             stack.enter_context(_eager_attention(model))
@@ -35,16 +39,12 @@ class Probe:
             logits = model(input_ids=torch.tensor(self._texts, device=model.device), use_cache=False).logits
         self._expected: Row = logits.float().cpu().numpy()
 
-    @property
-    def vocab_size(self) -> int:
-        return int(self._expected.shape[-1])
-
     def check(self, runner: Runner, tolerance: float = 0) -> None:
         """Run the texts side by side, in uneven chunks and on interleaved pages, or raise `Unsuitable`."""
         length = len(self._texts[0])
         pages = -(-length // runner.page_size)
         runner.allocate(2 * pages)
-        cuts = [(0, length // 4, length - 1, length), (0, length - 3, length - 2, length)]
+        cuts = [(0, length // 4, length - 1, length), (0, length - 3, length - 1, length)]
         errors = []
         for step in range(3):
             spans = [slice(cut[step], cut[step + 1]) for cut in cuts]
@@ -56,8 +56,10 @@ class Probe:
             errors.append((runner.forward(chunks).rows - expected).std(axis=1) / expected.std(axis=1))
         for index in range(2):
             runner.forget(str(index))
-        # Not the worst row: in a mixture of experts, rounding alone sends the odd token to another expert.
-        error = float(np.quantile(np.concatenate(errors), 0.75))
+        # Rounding alone makes the odd row much worse, and in a mixture of experts sends it to another expert.
+        outliers = [] if self._routes else [np.concatenate(errors).max() / 4]
+        error = float(np.max([*map(np.median, errors), *outliers]))
+        log.debug("The %s kernels' logits are within %.3f%% of the stock model's.", runner.name, 100 * error)
         if not error <= max(tolerance, self._tolerance):
             raise Unsuitable(f"its logits differ from the stock model's by {error:.1%}")
 
