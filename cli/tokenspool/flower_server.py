@@ -46,7 +46,7 @@ def serve_flower(settings: FlowerSettings) -> int:
     wait_for_redis(settings)
     options.address = settings.flower_host
     options.port = settings.flower_port
-    options.basic_auth = [login] if login else None
+    options.basic_auth = [login] if login else []
     # Celery's revoke and pool controls cannot stop a job's thread, and would go behind the job's record.
     options.read_only = True
     flower = Flower(capp=create_app(settings), options=options, **web_settings)

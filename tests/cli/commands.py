@@ -58,8 +58,7 @@ class Up(Process):
         self.client = Client(self.url)
         defaults = {"model": "scripted", "engine": SCRIPTED, "data_dir": self.data, "flower": False}
         words = flags(**defaults | settings)
-        log_path = folder / f"up-{self.port}.log"
-        log_path.write_text("")
+        log_path = folder / f"up-{len(list(folder.glob('up-*.log')))}.log"
         super().__init__([*(command or tokenspool(python=sys.executable)), "up", *words], log_path, env)
 
     def wait_says(self, text):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
+from tokenspool.local.watchdog import is_running
 from tokenspool_shared.errors import StartError
 
 ADMIN_KEY_FILE = "admin.key"
@@ -73,7 +74,7 @@ def _lock(lock_fd: int, path: Path) -> None:
             fcntl.flock(lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             holder = os.pread(lock_fd, 32, 0).decode()
-            if holder.isdigit() and _is_running(int(holder)):
+            if holder.isdigit() and is_running(int(holder)):
                 user = f"another `tokenspool up` (process {holder})"
             elif time.monotonic() > deadline:
                 user = "a Redis that an earlier `tokenspool up` left running"
@@ -82,11 +83,3 @@ def _lock(lock_fd: int, path: Path) -> None:
                 continue
             raise StartError(f"{path} is in use by {user}. Stop it, or choose another --data-dir.") from None
         return
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return True

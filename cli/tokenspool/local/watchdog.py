@@ -9,14 +9,23 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 
-def signal_group(group: int, number: int) -> bool:
-    """Whether the group still has a process."""
-    try:
+def signal_group(group: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
         os.killpg(group, number)
-    except (ProcessLookupError, PermissionError):
-        return False
+
+
+def is_running(pid: int) -> bool:
+    """A process that has exited counts as gone even where nothing reaps it, as in many containers."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:1] != [b"Z"]
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
     return True
 
 
@@ -26,11 +35,11 @@ def _watch(patience_s: float) -> None:
         stages = json.loads(line)
     for groups in stages:
         deadline = time.monotonic() + patience_s
-        alive = [group for group in groups if signal_group(group, signal.SIGTERM)]
-        while alive and time.monotonic() < deadline:
+        for group in groups:
+            signal_group(group, signal.SIGTERM)
+        while any(map(is_running, groups)) and time.monotonic() < deadline:
             time.sleep(0.05)
-            alive = [group for group in alive if signal_group(group, 0)]
-        for group in alive:
+        for group in groups:
             signal_group(group, signal.SIGKILL)
 
 
