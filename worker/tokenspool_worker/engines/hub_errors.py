@@ -2,6 +2,14 @@
 
 from huggingface_hub import errors, get_token
 
+from tokenspool_shared.errors import StartError
+
+
+def check_token() -> None:
+    """An HTTP library that rejects a header quotes it, in its error and in its debug log."""
+    if not all("!" <= character <= "~" for character in get_token() or ""):
+        raise StartError("HF_TOKEN holds a space or another character that no token has. Copy it again.")
+
 
 def status_of(error: BaseException) -> int | None:
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None

@@ -17,7 +17,7 @@ from huggingface_hub.utils._validators import validate_repo_id
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.download_progress import progress_class
-from tokenspool_worker.engines.hub_errors import explain
+from tokenspool_worker.engines.hub_errors import check_token, explain
 
 log = logging.getLogger(__name__)
 
@@ -111,6 +111,7 @@ def open_hub_repository(repo_id: str, revision: str | None, settings: ModelSetti
         if snapshot is None:
             raise StartError(f"The model {repo_id!r} ({revision}) is not in {cache}, and we are offline. {mend}")
         return Folder.read(snapshot, mend)
+    check_token()
     try:
         info = HfApi().model_info(repo_id, revision=revision, timeout=_LISTING_TIMEOUT)
     except errors.RevisionNotFoundError:

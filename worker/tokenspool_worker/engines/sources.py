@@ -51,7 +51,7 @@ def _open(name: str, settings: ModelSettings, revision: str | None) -> tuple[Rep
     if path is None:
         if location.startswith(("/", ".", "~")) or location.lower().endswith(".gguf"):
             raise StartError(
-                f"The model {location!r} does not exist. Check the path; a GGUF file on the Hub is `org/repo:file.gguf`."
+                f"The model {location!r} does not exist. Check the path. A GGUF on the Hub is `org/repo:file.gguf`."
             )
         return open_hub_repository(location, revision, settings), selector
     if revision is not None:

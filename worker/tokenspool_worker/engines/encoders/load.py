@@ -28,7 +28,7 @@ from tokenspool_worker.engines.transformers.loading.config import file_arguments
 from tokenspool_worker.engines.transformers.loading.failures import explained
 from tokenspool_worker.engines.transformers.loading.footprint import weights_bytes
 from tokenspool_worker.engines.transformers.loading.options import ENGINE_OWN_OPTIONS, LoadPlan, plan_load
-from tokenspool_worker.engines.transformers.loading.pretrained import load_pretrained
+from tokenspool_worker.engines.transformers.loading.pretrained import load_pretrained, quantization_name
 
 __all__ = ["encoder_kind", "load_encoder"]
 
@@ -66,9 +66,12 @@ def load_encoder(source: Source, settings: ModelSettings) -> LoadedModel:
             blueprint.plan,
             unused=() if head is None else ("pooler.",),
         )
-        info = _describe(source, blueprint, model)
+        info = _describe(source, settings, blueprint, model)
         if head is None:
-            return LoadedReranker(info, TransformersReranker(model, blueprint.splitter, layout.prompt, info.context))
+            reranker = TransformersReranker(model, blueprint.splitter, layout.prompt, info.context)
+            # A model that cannot run should stop the worker, not fail each job.
+            reranker.score(reranker.encode("a", ["a"]))
+            return LoadedReranker(info, reranker)
         head.load_weights()
         embedder = TransformersEmbedder(model, head.to(model.device), blueprint.splitter, layout, info.context)
         return LoadedEmbedder(info, embedder)
@@ -148,8 +151,8 @@ def _auto_class(blueprint: _Blueprint) -> Any:
     return AutoModelForTextEncoding if blueprint.config.model_type in ("t5", "mt5", "umt5") else AutoModel
 
 
-def _describe(source: Source, blueprint: _Blueprint, model: PreTrainedModel) -> ModelInfo:
-    config, quantization = model.config.get_text_config(), blueprint.plan.quantization
+def _describe(source: Source, settings: ModelSettings, blueprint: _Blueprint, model: PreTrainedModel) -> ModelInfo:
+    config = model.config.get_text_config()
     return ModelInfo(
         kind=blueprint.kind,
         engine="transformers",
@@ -161,7 +164,7 @@ def _describe(source: Source, blueprint: _Blueprint, model: PreTrainedModel) -> 
         layers=getattr(config, "num_hidden_layers", None),
         hidden_size=getattr(config, "hidden_size", None),
         dtype=str(model.dtype).removeprefix("torch."),
-        quantization=str(quantization) if quantization else None,
+        quantization=quantization_name(model, settings),
         device=str(model.device),
         weights_bytes=weights_bytes(model),
     )

@@ -12,10 +12,8 @@ from tokenspool_worker.engines.checkpoint_files import read_json_object
 from tokenspool_worker.engines.sources import Source
 from tokenspool_worker.engines.transformers.loading.failures import explained
 from tokenspool_worker.engines.transformers.loading.options import LoadOptions, LoadPlan
+from tokenspool_worker.engines.transformers.loading.packed import CONFIG_KEY, CONSTRUCTOR_OPTIONS, read_packing
 from tokenspool_worker.engines.transformers.loading.quantization import require_packages
-
-# The key in config.json of a folder in our own format, for the methods that transformers cannot save.
-PACKED_KEY = "tokenspool_quantization"
 
 
 def check_checkpoint(source: Source, settings: ModelSettings, plan: LoadPlan) -> None:
@@ -24,26 +22,31 @@ def check_checkpoint(source: Source, settings: ModelSettings, plan: LoadPlan) ->
         raise StartError(
             f"The model {source.name!r} runs Python code of its own. Read it, then allow it with --trust-remote-code."
         )
-    method = "gguf" if source.gguf_file else _stored_method(stored)
-    if method is None:
+    if CONFIG_KEY in stored:
+        method: str = read_packing(stored[CONFIG_KEY], source).method
+        _check_packed(source, settings, plan, stored.get("dtype"))
+    elif quantization := stored.get("quantization_config"):
+        method = str(quantization.get("quant_method", "bitsandbytes")).lower()
+        if method == "exl2":
+            raise StartError(f"The model {source.name!r} is stored as EXL2. Serve it with --engine exllamav2.")
+        # transformers would pass over a method that it does not know, and read packed weights as plain ones.
+        if method not in ("bitsandbytes", *AUTO_QUANTIZER_MAPPING):
+            raise StartError(f"transformers cannot read the {method} weights of {source.name!r}. Choose other weights.")
+    elif source.gguf_file:
+        method = "gguf"
+    else:
         return
     if plan.quantization:
         raise StartError(f"The model {source.name!r} is stored as {method} already. Drop --quantize.")
-    if method == "exl2":
-        raise StartError(f"The model {source.name!r} is stored as EXL2. Serve it with --engine exllamav2.")
-    if method not in ("gguf", "bitsandbytes", *AUTO_QUANTIZER_MAPPING):
-        raise StartError(f"The transformers engine cannot read the {method} weights of {source.name!r}. Choose others.")
-    if PACKED_KEY in stored and plan.options.device_map is not None:
-        raise StartError(f"The saved {method} model {source.name!r} runs on one device. Drop the option device_map.")
     require_packages(method)
 
 
-def _stored_method(stored: dict[str, Any]) -> str | None:
-    if PACKED_KEY in stored:
-        return str(stored[PACKED_KEY].get("method"))
-    if quantization := stored.get("quantization_config"):
-        return str(quantization.get("quant_method", "bitsandbytes")).lower()
-    return None
+def _check_packed(source: Source, settings: ModelSettings, plan: LoadPlan, dtype: str | None) -> None:
+    if settings.dtype not in ("auto", dtype):
+        raise StartError(f"The model {source.name!r} was quantised from {dtype}. Drop --dtype, or quantise it again.")
+    given = plan.options.model_fields_set & plan.options.for_from_pretrained().keys()
+    if unusable := sorted(given - set(CONSTRUCTOR_OPTIONS)):
+        raise StartError(f"A saved quanto or HQQ model cannot take the engine option {unusable[0]}. Drop it.")
 
 
 def read_config(source: Source, settings: ModelSettings, plan: LoadPlan) -> PreTrainedConfig:

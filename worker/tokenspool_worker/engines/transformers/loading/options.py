@@ -105,6 +105,10 @@ def plan_load(settings: ModelSettings) -> LoadPlan:
     device = resolve_device(settings)
     _check_placement(options, settings)
     _check_attention(options.attn_implementation, device, settings)
+    if options.use_kernels and not settings.trust_remote_code:
+        raise StartError(
+            "The engine option use_kernels runs kernels from the Hub. Allow that with --trust-remote-code."
+        )
     if quantization:
         if quantization.method == "hqq" and options.device_map is not None:
             raise StartError("HQQ runs on one device. Drop the engine option device_map, or quantise another way.")

@@ -1,9 +1,11 @@
 """Loading the weights of any transformers model, quantised or not."""
 
+import logging
 import sys
 from typing import Any
 
 import torch
+import transformers
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel, QuantoConfig
 from transformers.utils.logging import disable_progress_bar
 
@@ -12,7 +14,12 @@ from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.sources import Source
 from tokenspool_worker.engines.transformers.loading.config import file_arguments
 from tokenspool_worker.engines.transformers.loading.failures import explained
-from tokenspool_worker.engines.transformers.loading.options import LoadPlan
+from tokenspool_worker.engines.transformers.loading.hub_kernels import import_bitsandbytes_without_hub_kernels
+from tokenspool_worker.engines.transformers.loading.options import LoadOptions, LoadPlan
+from tokenspool_worker.engines.transformers.loading.packed import load_packed, packed_quantization
+from tokenspool_worker.engines.transformers.loading.quantization import Quantization
+
+log = logging.getLogger(__name__)
 
 
 def load_pretrained(
@@ -27,26 +34,62 @@ def load_pretrained(
     """`unused` are the prefixes of weights that the caller never runs, and that a checkpoint may therefore lack."""
     if not sys.stderr.isatty():
         disable_progress_bar()
-    arguments = {"device_map": {"": plan.device}} | plan.options.for_from_pretrained()
-    if quantizer := _quantizer(plan, _dtype(config, settings)):
-        arguments["quantization_config"] = quantizer
-    model: PreTrainedModel
+    saved = packed_quantization(config)
+    quantization = saved or plan.quantization
     with explained(source):
-        model, report = auto_class.from_pretrained(
-            source.folder,
-            config=config,
-            dtype=settings.dtype,
-            output_loading_info=True,
-            **arguments,
-            **file_arguments(source, settings),
-        )
-    # transformers would fill these with random numbers.
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
+        # The other quantisers may import it too.
+        if (quantization or hasattr(config, "quantization_config")) and not settings.trust_remote_code:
+            import_bitsandbytes_without_hub_kernels()
+        if quantization and quantization.method == "quanto":
+            from tokenspool_worker.engines.transformers.loading import quanto_layers
+
+            quanto_layers.build_kernels(quantization.bits, plan.device)
+        if saved:
+            model = load_packed(auto_class, source, config, settings, plan)
+        else:
+            model, report = auto_class.from_pretrained(source.folder, **_arguments(source, config, settings, plan))
+            _check_whole(model, [key for key in report["missing_keys"] if not key.startswith(unused)], source)
+        if quantization and quantization.method == "quanto":
+            quanto_layers.allow_inference_mode(model)
+        elif quantization and quantization.method == "hqq" and not saved:
+            from tokenspool_worker.engines.transformers.loading.hqq_layers import quantize_with_hqq
+
+            quantize_with_hqq(model, quantization.bits, plan.options.group_size, plan.device)
+    if quantization:
+        _check_quantized(model, quantization, source)
+    return model.eval()
+
+
+def quantization_name(model: PreTrainedModel, settings: ModelSettings) -> str | None:
+    """For `ModelInfo`, whether the model was quantised while loading or came that way."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    method = quantizer.quantization_config.quant_method if quantizer else None
+    return settings.quantize or getattr(method, "value", method)
+
+
+def _check_whole(model: PreTrainedModel, missing: list[str], source: Source) -> None:
+    """transformers fills the weights that a checkpoint lacks with random numbers."""
+    if missing:
         raise StartError(
             f"The checkpoint of {source.name!r} lacks {len(missing)} weights of a {type(model).__name__}, "
-            f"such as {missing[0]}. Check that it is this kind of model, and whole."
+            f"such as {min(missing)}. Check that it is this kind of model, and whole."
         )
-    return model.eval()
+
+
+def _arguments(source: Source, config: PreTrainedConfig, settings: ModelSettings, plan: LoadPlan) -> dict[str, Any]:
+    method = plan.quantization and plan.quantization.method
+    arguments: dict[str, Any] = {
+        "config": config,
+        "dtype": settings.dtype,
+        "device_map": {"": "cpu" if method == "hqq" else plan.device},
+        "output_loading_info": True,
+    }
+    if plan.quantization and method != "hqq":
+        arguments["quantization_config"] = _quantizer(plan.quantization, plan.options, _dtype(config, settings))
+    elif source.gguf_file and hasattr(transformers, "GgufConfig"):
+        # Keeping the weights packed would fetch and run a kernel from the Hub.
+        arguments["quantization_config"] = transformers.GgufConfig(dequantize=not plan.options.use_kernels)
+    return arguments | plan.options.for_from_pretrained() | file_arguments(source, settings)
 
 
 def _dtype(config: PreTrainedConfig, settings: ModelSettings) -> torch.dtype:
@@ -54,16 +97,26 @@ def _dtype(config: PreTrainedConfig, settings: ModelSettings) -> torch.dtype:
     return getattr(torch, dtype) if isinstance(dtype, str) else dtype
 
 
-def _quantizer(plan: LoadPlan, dtype: torch.dtype) -> BitsAndBytesConfig | QuantoConfig | None:
-    if plan.quantization is None:
-        return None
-    if plan.quantization.method == "quanto":
-        return QuantoConfig(weights=f"int{plan.quantization.bits}")
-    if plan.quantization.bits == 8:
+def _quantizer(
+    quantization: Quantization, options: LoadOptions, dtype: torch.dtype
+) -> BitsAndBytesConfig | QuantoConfig:
+    if quantization.method == "quanto":
+        return QuantoConfig(weights=f"int{quantization.bits}")
+    if quantization.bits == 8:
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(
         load_in_4bit=True,
-        bnb_4bit_quant_type=plan.options.quant_type,
-        bnb_4bit_use_double_quant=plan.options.double_quant,
+        bnb_4bit_quant_type=options.quant_type,
+        bnb_4bit_use_double_quant=options.double_quant,
         bnb_4bit_compute_dtype=dtype,
     )
+
+
+def _check_quantized(model: PreTrainedModel, quantization: Quantization, source: Source) -> None:
+    """The libraries replace linear layers and silently leave the rest, such as GPT-2's layers or fused experts."""
+    if not any(quantization.method in type(layer).__module__.split(".") for layer in model.modules()):
+        raise StartError(
+            f"{quantization.method} quantises no layer of {source.name!r}. Try another method, or drop --quantize."
+        )
+    if any(".experts." in name and weight.ndim == 3 for name, weight in model.named_parameters()):
+        log.warning("%s leaves this model's experts, and so most of its weights, as they are.", quantization.method)

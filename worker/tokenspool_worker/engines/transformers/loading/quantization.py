@@ -4,6 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 
 from tokenspool_shared.errors import StartError
+from tokenspool_shared.installation import install_command
 
 LEVELS = {"bitsandbytes": (8, 4), "quanto": (8, 4, 2), "hqq": (8, 4, 3, 2, 1)}
 # A method's or a checkpoint format's modules, and our extra that installs them.
@@ -45,7 +46,7 @@ def require_packages(method: str) -> None:
         if not is_installed(module):
             raise StartError(
                 f"{method} weights need the package {module}, which is missing. "
-                f"Install it with: pip install 'tokenspool[{extra}]'"
+                f"Install it with: {install_command(extra)}"
             )
 
 
