@@ -19,7 +19,7 @@ CHAT_TEMPLATE = (
 TIE = 0.1
 
 
-def write_tiny_model(folder: Path, *, seed: int = 0) -> Path:
+def write_tiny_model(folder: Path, *, context: int = CONTEXT) -> Path:
     """Left alone it writes ASCII without end; only a bias or a grammar draws other tokens from it."""
     tokenizer = _tokenizer()
     tokenizer.save_pretrained(folder)
@@ -30,7 +30,7 @@ def write_tiny_model(folder: Path, *, seed: int = 0) -> Path:
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
-        max_position_embeddings=CONTEXT,
+        max_position_embeddings=context,
         rope_parameters={"rope_type": "default", "rope_theta": ROPE_BASE},
         initializer_range=0.1,
         tie_word_embeddings=False,
@@ -38,7 +38,7 @@ def write_tiny_model(folder: Path, *, seed: int = 0) -> Path:
         eos_token_id=END_ID,
     )
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(seed)
+        torch.manual_seed(0)
         model = LlamaForCausalLM(config)
         model.lm_head.weight *= 5
         for token_id in range(VOCAB_SIZE):

@@ -5,7 +5,6 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
@@ -51,18 +50,19 @@ def choose_engine(settings: ModelSettings) -> str:
             f"There is no engine {settings.engine!r}. Use auto, {', '.join(_BUILT_IN)}, "
             "or module:function for one of your own."
         )
-    if _is_gguf(settings.model):
+    if settings.model.lower().endswith(".gguf"):
         return "llama-server"
-    if _installed("vllm") and _has_gpu(settings) and _generates(settings):
+
+    _require_libraries("transformers")
+    from tokenspool_worker.engines.encoders.layout import encoder_kind
+    from tokenspool_worker.engines.sources import fetch_model
+
+    source = fetch_model(settings.model, settings, weights=False)
+    if source.gguf_file:
+        return "llama-server"
+    if _installed("vllm") and _has_gpu(settings) and encoder_kind(source) is None:
         return "vllm"
     return "transformers"
-
-
-def _is_gguf(model: str) -> bool:
-    if model.lower().endswith(".gguf"):
-        return True
-    folder = Path(model).expanduser()
-    return bool(model) and not (folder / "config.json").exists() and any(folder.glob("*.gguf"))
 
 
 def _installed(library: str) -> bool:
@@ -76,13 +76,6 @@ def _has_gpu(settings: ModelSettings) -> bool:
 
     # Unlike `is_available`, this leaves CUDA uninitialised.
     return torch.cuda.device_count() > 0
-
-
-def _generates(settings: ModelSettings) -> bool:
-    from tokenspool_worker.engines.encoders.layout import encoder_kind
-    from tokenspool_worker.engines.sources import fetch_model
-
-    return encoder_kind(fetch_model(settings.model, settings, revision=settings.revision, weights=False)) is None
 
 
 def _require_libraries(engine: str) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeFloat, PositiveFloat, ValidationError
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
@@ -22,7 +22,7 @@ class Options(BaseModel):
 
     cache_bits: Literal[16, 8, 6, 4] = 16
     # Gigabytes of weights on each GPU. None fills the GPUs in turn.
-    gpu_split: Annotated[list[NonNegativeFloat] | None, BeforeValidator(_gigabytes), Field(min_length=1)] = None
+    gpu_split: Annotated[list[NonNegativeFloat] | None, BeforeValidator(_gigabytes)] = None
     rope_scale: PositiveFloat | None = None
     rope_alpha: PositiveFloat | None = None
     draft_rope_scale: PositiveFloat | None = None

@@ -7,7 +7,6 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, Literal
 
-from tokenspool_shared.errors import Refusal
 from tokenspool_worker.engines.checks import derive_seed, is_end
 from tokenspool_worker.engines.interface import Logprob, SequenceRequest, Update
 from tokenspool_worker.engines.llama_server.client import CompletionClient, Interrupted
@@ -41,7 +40,7 @@ class ServerSequence:
         self._held: list[Logprob | None] = []
 
     async def updates(self, slot: Slot, *, reuse_cache: bool) -> AsyncGenerator[Update, None]:
-        interruptions, start = 0, len(self.tokens)
+        interruptions, start, reached = 0, len(self.tokens), 0
         while self._finish is None or self._held:
             try:
                 if self._held:
@@ -51,13 +50,14 @@ class ServerSequence:
                     async for update in updates:
                         yield update
             except Interrupted:
-                interruptions += 1
-                if self.request.grammar and len(self.tokens) > start and self._finish is None:
-                    # Its worker hands the jobs back, and this one then starts over or fails by the usual rule.
+                # In both cases below the worker hands its jobs back. The queue knows which job may start over, and how
+                # to tell a job that kills the server from its neighbours.
+                interruptions = interruptions + 1 if len(self.tokens) == reached else 1
+                reached = len(self.tokens)
+                if self.request.grammar and reached > start and self._finish is None:
                     raise EngineDied("llama-server died under a grammar, whose state cannot be restored.") from None
                 if interruptions > _MOST_INTERRUPTIONS:
-                    message = f"llama-server died {interruptions} times while it ran this job."
-                    raise Refusal("engine_error", message, status=500) from None
+                    raise EngineDied(f"llama-server broke off {interruptions} times at one token.") from None
         yield Update(self.request.id, finish=self._finish)
 
     async def _generate(self, slot: Slot, reuse_cache: bool) -> AsyncGenerator[Update, None]:

@@ -24,10 +24,14 @@ def load(settings: ModelSettings) -> LoadedGenerator:
     # A worker has threads, which a fork would copy in mid-step.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     _check_before_fetching(settings)
-    _check_model(settings, fetch_model(settings.model, settings, revision=settings.revision, weights=False))
-    source = fetch_model(settings.model, settings, revision=settings.revision)
-    tokenizer = load_tokenizer(source, settings)
-    config = _engine_config(settings, source)
+    draft_name = settings.draft_model if choose_speculation(settings) == "draft" else None
+    outline = fetch_model(settings.model, settings, weights=False)
+    _check_model(settings, outline)
+    tokenizer = load_tokenizer(outline, settings)
+    # The config needs no weights, so vLLM's own checks come before the download too.
+    engine_config(settings, outline, fetch_model(draft_name, settings, weights=False) if draft_name else None)
+    source = fetch_model(settings.model, settings)
+    config = engine_config(settings, source, fetch_model(draft_name, settings) if draft_name else None)
 
     from tokenspool_worker.engines.vllm.engine import VllmEngine
     from tokenspool_worker.engines.vllm.runtime import Runtime
@@ -94,16 +98,13 @@ def _gpus(settings: ModelSettings) -> int | None:
     return count if index is None else 1
 
 
-def _engine_config(settings: ModelSettings, source: Source) -> Any:
+def engine_config(settings: ModelSettings, source: Source, draft: Source | None) -> Any:
     from vllm.config import StructuredOutputsConfig
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.exceptions import VLLMClientError
 
-    draft = None
-    if settings.draft_model and choose_speculation(settings) == "draft":
-        draft = fetch_model(settings.draft_model, settings).folder
     try:
-        arguments = engine_arguments(settings, source.folder, draft)
+        arguments = engine_arguments(settings, source.folder, draft.folder if draft else None)
         arguments["structured_outputs_config"] = StructuredOutputsConfig(**arguments["structured_outputs_config"])
         return AsyncEngineArgs(**arguments).create_engine_config()
     except (VLLMClientError, ValueError, TypeError, AssertionError, RuntimeError) as error:

@@ -17,6 +17,11 @@ class PlainCpuPlatform(CpuPlatform):
         return CpuArchEnum.OTHER
 
     @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        # Only the Triton runner speculates. Triton's interpreter runs its kernels, slowly.
+        return os.environ.get("TRITON_INTERPRET") != "1"
+
+    @classmethod
     def import_kernels(cls):
         kernels.install()
 

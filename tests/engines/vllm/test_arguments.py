@@ -1,0 +1,42 @@
+"""What needs no vLLM to check."""
+
+from pathlib import Path
+
+import pytest
+
+from tokenspool_shared.errors import StartError
+from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.engines.vllm.arguments import engine_arguments
+from tokenspool_worker.engines.vllm.parallel import check_parallel_sizes
+
+SHAPE = {"heads": 28, "kv_heads": 4, "layers": 6}
+
+
+@pytest.mark.parametrize(
+    ("tensor", "pipeline", "gpus"), [(1, 1, 1), (4, 1, 4), (2, 3, 8), (28, 1, 28), (4, 6, None)], ids=str
+)
+def test_a_split_that_fits_passes(tensor, pipeline, gpus):
+    options = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
+    assert check_parallel_sizes(options, gpus=gpus, **SHAPE) is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensor_parallel_size": 8}, "28 attention heads and 4 key-value heads. Use one of 1, 2, 4, 28"),
+        ({"tensor_parallel_size": 7}, "tensor_parallel_size=7 does not divide"),
+        ({"pipeline_parallel_size": 7}, "more than this model's 6 layers"),
+        ({"tensor_parallel_size": 4, "pipeline_parallel_size": 3}, "need 12 GPUs, but this worker sees 8"),
+        ({"tensor_parallel_size": 0}, "whole number"),
+        ({"pipeline_parallel_size": "two"}, "pipeline_parallel_size='two'"),
+    ],
+)
+def test_a_split_that_does_not_fit_says_why(options, message):
+    with pytest.raises(StartError, match=message):
+        check_parallel_sizes(options, gpus=8, **SHAPE)
+
+
+def test_an_engine_option_overrides_a_setting_and_a_device_picks_its_gpu():
+    settings = ModelSettings(slots=8, device="cuda:2", engine_option={"max-num-seqs": 64})
+    arguments = engine_arguments(settings, Path("model"), None)
+    assert (arguments["max_num_seqs"], arguments["device_ids"]) == (64, [2])
