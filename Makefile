@@ -1,0 +1,36 @@
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: run setup setup-dev lint test test-engines test-gpu chaos bench
+
+run: setup
+	@exec $(BIN)/tokenspool up $(ARGS)
+
+setup:
+	@scripts/setup.sh worker
+
+setup-dev:
+	@scripts/setup.sh dev
+
+lint: setup-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-engines: setup-dev
+	tests/engines/run.sh
+	tests/quantizers/setup.sh
+	.venvs/quantizers/bin/python -m pytest -q -m engines tests/quantizers
+
+test-gpu: setup-dev
+	$(BIN)/pytest -m gpu $(ARGS)
+
+chaos: setup-dev
+	$(BIN)/python -m tests.chaos --jobs 10000 --faults 100 $(ARGS)
+
+bench: setup-dev
+	$(BIN)/python -m bench $(ARGS)
