@@ -15,6 +15,7 @@ class Caller:
     admin: bool = False
     max_priority: Priority = "high"
     max_queued: int | None = None
+    requests_per_minute: int | None = None
 
     @property
     def scope(self) -> str | None:
@@ -22,8 +23,11 @@ class Caller:
 
 
 ANONYMOUS = Caller("default")
+ADMIN = Caller("admin", admin=True)
+# The caller of a route that needs no key. No owner can have this name, so it owns nothing.
+NOBODY = Caller("(nobody)", max_queued=0)
 
 
 def caller_of(request: HTTPConnection) -> Caller:
-    caller: Caller = request.scope.get("tokenspool.caller", ANONYMOUS)
+    caller: Caller = request.scope.get("tokenspool.caller", NOBODY)
     return caller

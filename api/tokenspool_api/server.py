@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 
+from tokenspool_api.access.exposure import check_exposure
 from tokenspool_api.app import create_app
 from tokenspool_api.relay import Relay
 from tokenspool_shared.errors import StartError
@@ -61,6 +62,7 @@ def serve(settings: ApiSettings) -> int:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (65_536 if most == resource.RLIM_INFINITY else most, most))
     wait_for_redis(settings)
+    asyncio.run(check_exposure(settings))
     app = create_app(settings)
     listener = _listen(settings.host, settings.port)
     config = uvicorn.Config(

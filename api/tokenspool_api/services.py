@@ -2,15 +2,19 @@
 
 from starlette.requests import HTTPConnection
 
+from tokenspool_api.access.policy import Policy
 from tokenspool_api.catalog import Catalog
 from tokenspool_api.housekeeping import Housekeeping
 from tokenspool_api.intake import Intake
+from tokenspool_api.metrics.request_counts import RequestCounts
 from tokenspool_api.relay import Relay
 from tokenspool_shared.settings.api import ApiSettings
+from tokenspool_shared.store.access import AccessStore
 from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.fleet import FleetStore
 from tokenspool_shared.store.jobs import JobStore
 from tokenspool_shared.store.subscriber import Subscriber
+from tokenspool_shared.store.totals import TotalsStore
 
 
 class Services:
@@ -20,6 +24,10 @@ class Services:
         self.subscriber = Subscriber(settings)
         self.jobs = JobStore(self.database)
         self.fleet = FleetStore(self.database)
+        self.access = AccessStore(self.database)
+        self.policy = Policy(self.access, settings)
+        self.totals = TotalsStore(self.database)
+        self.request_counts = RequestCounts(self.totals)
         self.catalog = Catalog(self.database, settings)
         self.intake = Intake(self.database, self.catalog, settings)
         self.relay = Relay(self.jobs, self.subscriber, settings.keep_alive)

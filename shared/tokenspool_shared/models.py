@@ -74,3 +74,28 @@ class ModelConfig(Frozen):
 
     defaults: Sampling = Sampling()
     load: dict[str, Any] = {}
+
+
+class Alias(Frozen):
+    """One name for several models. Each job goes to one of them, by chance in proportion to its weight."""
+
+    models: dict[str, float]
+
+
+class Reload(Frozen):
+    """A rolling reload. `pending` and `done` hold workers' ids, and the first pending one is at its turn.
+
+    After a failed load it is `restoring`: the workers that were done go back to the old options.
+    `previous` is set once the worker at its turn was told to load, and holds the stored options that it ran with.
+    """
+
+    id: str
+    status: Literal["running", "restoring", "completed", "failed"] = "running"
+    pending: list[str]
+    done: list[str] = []
+    previous: dict[str, Any] | None = None
+    error: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.status in ("completed", "failed")

@@ -1,11 +1,13 @@
 """What a worker reports about itself, and what it can be told."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.models import EngineLoad, ModelInfo
 
 WorkerState = Literal["loading", "ready", "draining"]
+OVERRIDDEN = "overridden"
 
 
 class Gpu(Frozen):
@@ -31,7 +33,10 @@ class CommandResult(Frozen):
 
 
 class WorkerReport(Frozen):
-    """`id` is new for each process, since a restarted worker may take its `name` again."""
+    """`id` is new for each process, since a restarted worker may take its `name` again.
+
+    `load_options` holds the live options in force, and under `overridden` the flags that a stored config replaced.
+    """
 
     id: str
     name: str
@@ -46,3 +51,11 @@ class WorkerReport(Frozen):
     load_options: dict[str, Any] = {}
     gpus: list[Gpu] = []
     last_command: CommandResult | None = None
+
+    def stored_options(self) -> dict[str, Any]:
+        """The stored load options that the worker runs with."""
+        return {name: self.load_options.get(name) for name in self.load_options.get(OVERRIDDEN, {})}
+
+    def needs_reload(self, stored: Mapping[str, Any]) -> bool:
+        wanted = {**self.load_options.get(OVERRIDDEN, {}), **stored}
+        return any(self.load_options.get(name) != value for name, value in wanted.items())

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import PrivateAttr, ValidationError
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.models import LIVE_OPTIONS, ModelConfig
 from tokenspool_shared.settings.worker import WorkerSettings
+from tokenspool_shared.workers import OVERRIDDEN
 from tokenspool_worker.profiles import apply_profile
 
 # These describe one model rather than the machine. Remote code, too, was allowed only for the model it came with.
@@ -24,6 +25,12 @@ _OF_ONE_MODEL = frozenset(
         "engine_option",
     }
 )
+
+
+class _Configured(WorkerSettings):
+    """Remembers the values that a stored config replaced, by which the API tells whether a reload would change any."""
+
+    _overridden: dict[str, Any] = PrivateAttr(default_factory=dict)
 
 
 def _given(settings: WorkerSettings) -> dict[str, Any]:
@@ -47,11 +54,14 @@ def with_config(flags: WorkerSettings, config_of: Callable[[str], ModelConfig]) 
             if stored[name] != getattr(settings, name):
                 raise StartError(f"A stored {name} cannot apply to a worker that runs with --trust-remote-code.")
     try:
-        return WorkerSettings(**_given(settings) | stored)
+        configured = _Configured(**_given(settings) | stored)
     except ValidationError as error:
         first = error.errors()[0]
         raise StartError(f"The stored config of {settings.public_name}: {first['loc'][0]}: {first['msg']}.") from error
+    configured._overridden = settings.model_dump(mode="json", include=set(stored))
+    return configured
 
 
 def live_options(settings: WorkerSettings) -> dict[str, Any]:
-    return settings.model_dump(mode="json", include=set(LIVE_OPTIONS))
+    overridden = settings._overridden if isinstance(settings, _Configured) else {}
+    return settings.model_dump(mode="json", include=set(LIVE_OPTIONS)) | {OVERRIDDEN: overridden}

@@ -1,0 +1,1 @@
+"""What the fleet has done, for Prometheus and the console."""

@@ -1,0 +1,76 @@
+"""The fleet's figures, for Prometheus and for the console."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import generate_latest
+
+from tokenspool_api.metrics.exposition import OUTCOMES, FleetMetrics
+from tokenspool_api.services import services_of
+from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.store.database import StoreFull
+from tokenspool_shared.store.fleet import KnownModel
+from tokenspool_shared.store.totals import Totals
+
+router = APIRouter(tags=["Operations"])
+
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Seconds(Frozen):
+    sum: float
+    count: int
+
+
+class ModelStats(Frozen):
+    """`jobs` counts finished jobs by status. It, `completion_tokens` and the two times only ever grow."""
+
+    queued: int
+    running: int
+    workers: int
+    completion_tokens: int
+    jobs: dict[str, int]
+    first_token: Seconds
+    queue_wait: Seconds
+
+
+class Stats(Frozen):
+    time: float
+    models: dict[str, ModelStats]
+
+
+def _seconds(histogram: Mapping[str, float]) -> Seconds:
+    count = sum(amount for label, amount in histogram.items() if label != "sum")
+    return Seconds(sum=histogram.get("sum", 0), count=int(count))
+
+
+def _model_stats(model: KnownModel, totals: Totals) -> ModelStats:
+    return ModelStats(
+        queued=model.queued,
+        running=model.running,
+        workers=model.workers,
+        completion_tokens=int(totals.of("tokens", model.name).get("completion", 0)),
+        jobs={status: int(totals.of("jobs", model.name).get(status, 0)) for status in OUTCOMES},
+        first_token=_seconds(totals.of("first_token", model.name)),
+        queue_wait=_seconds(totals.of("queue_wait", model.name)),
+    )
+
+
+@router.get("/v1/stats")
+async def get_stats(request: Request) -> Stats:
+    """Each model's queue and running totals. The difference between two readings gives rates and means."""
+    services = services_of(request)
+    models, totals = await services.catalog.models(), await services.totals.read([])
+    return Stats(time=totals.time, models={model.name: _model_stats(model, totals) for model in models})
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def get_metrics(request: Request) -> Response:
+    """For Prometheus. Every API process reports the whole fleet, so take `max` over them and never `sum`."""
+    services = services_of(request)
+    with suppress(StoreFull):
+        await services.request_counts.flush()
+    models, workers = await services.catalog.models(), await services.fleet.workers()
+    totals = await services.totals.read([model.name for model in models])
+    return Response(generate_latest(FleetMetrics(models, workers, totals)), media_type=_TEXT_FORMAT)
