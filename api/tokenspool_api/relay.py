@@ -43,7 +43,8 @@ class _Cursor:
         if not entries and page.finished and page.last_seq > self.seq:
             # A deleted job, or a batch's line, has no log left but still ends its streams.
             return [LogEntry(page.last_seq, 0, "done", b"{}")]
-        if page.last_seq < self.seq or (self._last and entries and entries[0] != self._last):
+        replaced = bool(entries) and entries[0] != self._last if self._last else self.seq in page.reused
+        if replaced or page.last_seq < self.seq:
             message = f"The job's log no longer holds event {self.seq} as it was sent. Read the job from its start."
             raise Refusal("stream_diverged", message, status=409)
         if entries and entries[0].seq == self.seq:
@@ -68,6 +69,12 @@ class _Alarm:
         if left <= 0:
             self._listener.mark_stale()
         self._timer = asyncio.get_running_loop().call_later(left if left > 0 else _RETRY_S, self._ring)
+
+    def reset(self, due: float) -> None:
+        """Move `due` either way."""
+        self.due = due
+        self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(due - time.monotonic(), self._ring)
 
     def cancel(self) -> None:
         self._timer.cancel()
@@ -173,13 +180,13 @@ class Relay:
                     try:
                         record = await self._jobs.read(job_id, reveals=False)
                     except StoreUnavailable:
-                        alarm.due = time.monotonic()
+                        alarm.reset(min(deadline, time.monotonic() + _RETRY_S))
                         continue
                     if record is None:
                         raise job_not_found(job_id)
                     if record.finished:
                         return record
-                    alarm.due = min(deadline, time.monotonic() + self._keep_alive)
+                    alarm.reset(min(deadline, time.monotonic() + self._keep_alive))
                 return None
             finally:
                 alarm.cancel()

@@ -5,6 +5,7 @@ The output is `expected_text(seed, ...)`, a function of the seed, the choice and
     [say:TEXT]   yield TEXT's bytes and then the end token
     [pace:S]     at least S seconds between this sequence's tokens
     [prefill:S]  one step of S seconds before the first token
+    [prepare:S]  S seconds in `prepare`
     [fail:N]     end with an error once there are N tokens
     [raise:N]    raise from `step` once there are N tokens
     [kill:N]     kill the process once there are N tokens
@@ -48,7 +49,7 @@ class Script:
         prompt = bytes(token for token in request.prompt_ids if token < END)
         say = re.search(rb"\[say:(.*)\]", prompt, re.DOTALL)
         self.say = say and [*say[1], END]
-        numbers = re.findall(rb"\[(pace|prefill|fail|raise|kill|hang):([0-9.]+)\]", prompt)
+        numbers = re.findall(rb"\[(pace|prefill|prepare|fail|raise|kill|hang):([0-9.]+)\]", prompt)
         self.orders = {name.decode(): float(value) for name, value in numbers}
 
     def reached(self, fault):
@@ -96,7 +97,10 @@ class ScriptedEngine:
         self.scripts = {}
 
     def prepare(self, request):
-        return Script(request)
+        script = Script(request)
+        if "prepare" in script.orders:
+            time.sleep(script.orders["prepare"])
+        return script
 
     def add(self, script):
         self.scripts[script.request.id] = script

@@ -25,6 +25,8 @@ def create_app(settings: StoreSettings) -> Celery:
     app.conf.update(
         broker_transport_options=transport,
         broker_use_ssl=address.tls or None,
+        # A full or demoted Redis answers with errors that pass.
+        broker_channel_error_retry=True,
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
         task_acks_late=True,

@@ -57,3 +57,4 @@ def consume(settings: WorkerSettings, worker_id: str, run_job: Callable[[str], t
         without_mingle=True,
     )
     controller.start()
+    raise RuntimeError("Celery stopped, so no job could reach this worker")

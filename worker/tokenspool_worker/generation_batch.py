@@ -50,6 +50,7 @@ class GenerationBatch(Batch):
         with self._writer.step() as write_of:
             write = write_of(attempt)
             write.events.append(StartedEvent(attempt=claim.attempt, worker=self._name))
+            write.pinned = not attempt.portable
             if not stored:
                 write.plan = plan.to_json()
                 write.counts["prompt_tokens"] = plan.prompt_tokens

@@ -43,7 +43,10 @@ def run_worker(settings: WorkerSettings) -> NoReturn:
     spawn("worker", start)
     status = _watch(worker, settings, exits)
     faulthandler.dump_traceback_later(settings.grace_period, exit=True)
-    worker.leave(crashed=status == _CRASHED)
+    leaving = threading.Thread(target=lambda: worker.leave(crashed=status == _CRASHED), name="leave", daemon=True)
+    leaving.start()
+    # A call to a silent Redis may outlast the grace period. The leases then run out by themselves.
+    leaving.join(settings.grace_period * 0.9)
     logging.shutdown()
     # A hung engine or a load in progress cannot be joined, and every job has been handed back.
     os._exit(status)

@@ -55,7 +55,10 @@ class Worker:
     def stalled_for(self) -> float | None:
         """None while no model is loaded."""
         batch = self._batch
-        return batch.stalled_for() if batch else None
+        if batch is None:
+            return None
+        joins = [since for attempt in self._attempts.all() if (since := attempt.joining_since)]
+        return max(batch.stalled_for(), time.monotonic() - min(joins) if joins else 0)
 
     def run(self) -> None:
         self._settings = self._configured(self._flags)
@@ -105,7 +108,9 @@ class Worker:
         attempt, batch = Attempt(claim), self._batch
         self._attempts.add(attempt)
         if batch:
+            attempt.joining_since = time.monotonic()
             self._join(batch, attempt)
+            attempt.joining_since = None
         attempt.over.wait()
         if batch:
             batch.leave(attempt)

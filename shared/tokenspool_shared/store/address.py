@@ -1,6 +1,7 @@
 """Where Redis is, read from the settings once for redis-py and for Celery."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
@@ -24,11 +25,15 @@ class Address:
     @classmethod
     def of(cls, settings: StoreSettings) -> "Address":
         try:
-            return cls._parse(settings)
+            address = cls._parse(settings)
         except ValueError as error:
             raise StartError(
                 "redis_url is malformed. Write redis://:PASSWORD@HOST:PORT/DB, with the password percent-encoded."
             ) from error
+        for name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
+            if (path := address.tls.get(name)) and not Path(path).is_file():
+                raise StartError(f"There is no file {path!r} for TLS. Check redis_ca_file and redis_url.")
+        return address
 
     @classmethod
     def _parse(cls, settings: StoreSettings) -> "Address":

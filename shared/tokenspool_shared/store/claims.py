@@ -56,6 +56,8 @@ class Write:
     seq: int
     events: list[StartedEvent | LoggedTokens] = field(default_factory=list)
     plan: str | None = None
+    # The engine could not continue this job from its log.
+    pinned: bool = False
     counts: dict[str, int] = field(default_factory=dict)
     ending: Output | Problem | None = None
 
@@ -73,6 +75,8 @@ class Write:
             arguments["counts"] = self.counts
         if self.plan:
             arguments["plan"] = self.plan
+        if self.pinned:
+            arguments["pinned"] = True
         if self.ending:
             arguments["error" if isinstance(self.ending, Problem) else "output"] = self.ending.to_json()
         return arguments

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 from types import ModuleType
 from typing import Any, cast
 
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _POOL_SIZE = 64
+_UNBOUNDED = 10_000
 
 
 def _client(library: ModuleType, settings: StoreSettings) -> Any:
@@ -38,13 +40,16 @@ def _client(library: ModuleType, settings: StoreSettings) -> Any:
     if address.scheme == "sentinel":
         sentinel_options = address.sentinel_options(timeout) | {"retry": library.retry.Retry(NoBackoff(), 1)}
         sentinel = library.Sentinel(address.hosts, sentinel_kwargs=sentinel_options, **options)
-        return sentinel.master_for(address.sentinel_master, ssl=bool(address.tls), max_connections=10_000)
+        return sentinel.master_for(address.sentinel_master, ssl=bool(address.tls), max_connections=_UNBOUNDED)
     if address.socket_path:
         options |= {"connection_class": library.UnixDomainSocketConnection, "path": address.socket_path}
     else:
         host, port = address.hosts[0]
         kind = library.SSLConnection if address.tls else library.Connection
         options |= {"connection_class": kind, "host": host, "port": port, "socket_keepalive": True}
+    if library is redis:
+        # Threads bound the count by themselves, and only this pool can close its idle connections while in use.
+        return redis.Redis.from_pool(redis.ConnectionPool(max_connections=_UNBOUNDED, **options))
     return library.Redis.from_pool(library.BlockingConnectionPool(_POOL_SIZE, timeout, **options))
 
 
@@ -66,6 +71,9 @@ def wait_for_redis(settings: StoreSettings) -> None:
             except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
                 raise StartError(f"Redis at {address} refused the login: {error} Check redis_password.") from error
             except (redis.RedisError, OSError) as error:
+                if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                    message = f"Redis at {address} has a certificate that is not trusted: {error} Check redis_ca_file."
+                    raise StartError(message) from error
                 if time.monotonic() - said_at > 10:
                     logger.warning("Waiting for Redis at %s: %s", address, error)
                     said_at = time.monotonic()
@@ -77,7 +85,8 @@ def wait_for_redis(settings: StoreSettings) -> None:
 def _check(client: redis.Redis, address: Address) -> None:
     stored = client.get(key("format"))
     if stored is None:
-        client.set(key("format"), FORMAT_VERSION, nx=True)
+        with suppress(redis.OutOfMemoryError):
+            client.set(key("format"), FORMAT_VERSION, nx=True)
     elif int(stored) > FORMAT_VERSION:
         raise StartError(
             f"Redis at {address} holds data of format {int(stored)}, and this release reads up to {FORMAT_VERSION}. "

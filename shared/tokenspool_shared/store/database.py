@@ -1,8 +1,9 @@
 """Running scripts and commands, with every way in which Redis can be away turned into one error."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import redis
@@ -16,7 +17,9 @@ from tokenspool_shared.store.keys import key
 from tokenspool_shared.store.script import Script, encode_arguments
 
 # Replies of a server that runs but cannot serve just now. Inside a script they come wrapped in other text.
-_PASSING = ("READONLY", "read only replica", "MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED", "LOADING")
+_PASSING = ("read only replica", "MISCONF", "BUSY", "NOREPLICAS", "Link with MASTER", "UNBLOCKED", "LOADING")
+# The pool's other connections then lead nowhere either, and each would cost a failure of its own to find out.
+_WRONG_LINK = (redis.TimeoutError, redis.ReadOnlyError)
 _REST_S = 0.5
 
 
@@ -62,7 +65,11 @@ class Database:
 
     def command(self, *words: Any) -> Any:
         with _translated():
-            return self.client.execute_command(*words)
+            try:
+                return self.client.execute_command(*words)
+            except _WRONG_LINK:
+                self.client.connection_pool.disconnect(inuse_connections=False)
+                raise
 
     def close(self) -> None:
         self.client.close()
@@ -76,6 +83,7 @@ class AsyncDatabase:
         self._db = Address.of(settings).db
         self._timeout = settings.redis_timeout
         self._rest_until = 0.0
+        self._closing: asyncio.Task[None] | None = None
 
     async def run(self, script: Script, arguments: Mapping[str, Any], *values: str | bytes) -> Any:
         argv = (encode_arguments(arguments), self._db, *values)
@@ -90,19 +98,29 @@ class AsyncDatabase:
         with _translated():
             try:
                 return await self.client.execute_command(*words)
-            except redis.TimeoutError:
+            except _WRONG_LINK:
                 self._rest_until = time.monotonic() + _REST_S
+                if not self._closing or self._closing.done():
+                    self._closing = asyncio.create_task(self._close_idle_connections())
                 raise
 
-    async def replicated(self, replicas: int) -> bool:
+    async def _close_idle_connections(self) -> None:
+        with suppress(redis.RedisError, OSError):
+            await self.client.connection_pool.disconnect(inuse_connections=False)
+
+    async def replicated(self, replicas: int, job_id: str | None = None) -> bool:
         """Whether that many replicas hold everything written so far.
 
         WAIT covers only its own connection's writes, so a PUBLISH, which is replicated too, goes just before it.
+        With `job_id`, a primary that has only just taken over, without that job, does not count.
         """
         with _translated():
             pipeline = self.client.pipeline(transaction=False)
-            pipeline.publish(key("replicated"), "").wait(replicas, int(self._timeout * 500))
-            return bool((await pipeline.execute())[1] >= replicas)
+            pipeline.exists(key("job", job_id))
+            pipeline.publish(key("replicated"), "")
+            pipeline.wait(replicas, int(self._timeout * 500))
+            present, _, holders = await pipeline.execute()
+        return bool(holders >= replicas and (present or job_id is None))
 
     async def close(self) -> None:
         await self.client.aclose()

@@ -36,6 +36,8 @@ class LogPage:
     status: Status
     position: int | None
     entries: list[LogEntry]
+    # Sequence numbers that named other events before Redis lost the log's tail.
+    reused: range = range(0)
 
     @property
     def finished(self) -> bool:
@@ -71,8 +73,9 @@ class JobStore:
         reply = await self._database.run(_READ_LOG, {"id": job_id, "first": str(first), "count": _LOG_PAGE})
         if reply is None:
             return None
-        last_seq, status, position, entries = reply
-        return LogPage(int(last_seq), status.decode(), position, [LogEntry.from_log(entry) for entry in entries])
+        last_seq, status, position, log, lost_first, lost_last = reply
+        entries = [LogEntry.from_log(entry) for entry in log]
+        return LogPage(int(last_seq), status.decode(), position, entries, range(int(lost_first), int(lost_last) + 1))
 
     async def newest(
         self, owner: str | None, statuses: Sequence[Status], model: str | None, before: float | None, count: int

@@ -3,6 +3,7 @@
 local job = read_job(args.id)
 if not job then return {'gone'} end
 
+pass_memory_limit()
 if job.claim ~= args.claim then
   if job.status ~= 'queued' or job.holder ~= args.worker then return {job.status} end
   if expire_if_late(job) then

@@ -10,6 +10,10 @@ local function each_due(name, action)
   for _, member in ipairs(members) do action(member) end
 end
 
+-- Jobs that run may pass `maxmemory`, so no more may start until there is room.
+pass_memory_limit()
+if memory_fill() >= 1 then call('SET', key('full'), 1, 'EX', 60) else call('DEL', key('full')) end
+
 -- After a gap in sweeps Redis itself may have been away, so workers get one whole lease to be heard again.
 local sweep = call('HMGET', key('sweep'), 'last', 'resume')
 local resume = tonumber(sweep[2] or 0)

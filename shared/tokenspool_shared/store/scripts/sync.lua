@@ -5,6 +5,7 @@ local state = key('worker', args.id)
 local before = call('HMGET', state, 'model', 'state', 'command')
 local ready = args.state == 'ready' and not args.leaving
 
+pass_memory_limit()
 if before[1] and (not ready or before[1] ~= args.model) then call('SREM', key('ready', before[1]), args.id) end
 call('HSET', state, 'report', ARGV[3], 'model', args.model, 'state', args.state, 'seen', now, 'lease', args.lease,
   'slots', args.slots, 'reserved', args.reserved, 'full', args.full and 1 or 0)

@@ -28,6 +28,7 @@ end
 
 local function append(job, write)
   if write.plan then call('HSET', key('job-data', job.id), 'plan', write.plan) end
+  if write.pinned then call('HSET', key('job', job.id), 'pinned', 1) end
   for field, value in pairs(write.counts or {}) do
     job[field] = value
     call('HSET', key('job', job.id), field, value)
@@ -43,10 +44,18 @@ local function append(job, write)
   if tokens > 0 then record_progress(job, tokens) end
 end
 
+-- Redis lost writes that it had confirmed. The next attempt goes on from what the log does hold, and gives the lost
+-- sequence numbers to other events.
+local function note_lost_tail(job, write)
+  local first = math.min(job.lost_first or math.huge, job.seq + 1)
+  local last = math.max(job.lost_last or 0, write.seq + #write.events)
+  call('HSET', key('job', job.id), 'lost_first', first, 'lost_last', last)
+  release(job, false)
+end
+
 local function apply(job, write)
   local seq = tonumber(job.seq)
-  -- Redis lost writes that it had confirmed. The next attempt goes on from what the log does hold.
-  if seq < write.seq then return release(job, false) end
+  if seq < write.seq then return note_lost_tail(job, write) end
   if seq == write.seq then append(job, write) end
   if write.output then
     finish(job, 'completed', {output = write.output})
@@ -57,6 +66,7 @@ local function apply(job, write)
   end
 end
 
+pass_memory_limit()
 for _, write in ipairs(args.writes) do
   local job = read_job(write.id)
   local fenced = not job or not passes_fence(job, write)

@@ -75,11 +75,18 @@ local function pick_worker(job, workers)
   return idlest and #workers > 1 and holder_of_prefix(job, candidates) or idlest
 end
 
--- Hands back the newest `batch` job, to continue later.
+-- The newest `batch` job, sparing any that could neither continue nor start over.
+local function pick_victim(worker)
+  for _, id in ipairs(call('ZREVRANGEBYSCORE', key('worker-jobs', worker.id), '+inf', RANK.batch * BAND)) do
+    local job = read_job(id)
+    if job and not (job.pinned and job.read) then return job end
+  end
+end
+
+-- Hands back a `batch` job, to continue later.
 local function make_room(job, workers)
   for _, worker in ipairs(workers) do
-    local id = call('ZREVRANGEBYSCORE', key('worker-jobs', worker.id), '+inf', RANK.batch * BAND, 'LIMIT', 0, 1)[1]
-    local victim = id and may_join(worker, job) and read_job(id)
+    local victim = may_join(worker, job) and pick_victim(worker)
     if victim then
       release(victim, false)
       worker.jobs = worker.jobs - 1
@@ -112,7 +119,7 @@ local function dispatch(model)
   while true do
     local id = call('ZRANGE', key('line', model), 0, 0)[1]
     if not id then return end
-    workers = workers or live_workers(model)
+    workers = workers or call('EXISTS', key('full')) == 1 and {} or live_workers(model)
     if #workers == 0 then return end
     local job = read_job(id)
     if job then

@@ -33,6 +33,12 @@ local function is_active(job)
   return job.status == 'queued' or job.status == 'running'
 end
 
+-- At `maxmemory` Redis refuses a script's first write if it could take memory, and no later one. What lets running
+-- jobs end or be read opens with this write of nothing.
+local function pass_memory_limit()
+  call('DEL', key('nothing'))
+end
+
 local function due(name, limit)
   return call('ZRANGEBYSCORE', name, '-inf', now, 'LIMIT', 0, limit)
 end

@@ -35,7 +35,9 @@ end
 
 -- Text that somebody has seen can never be taken back, so such a job may not start over.
 local function mark_read(job)
-  if is_active(job) and not job.read then call('HSET', key('job', job.id), 'read', 1) end
+  if job.read or not is_active(job) then return end
+  pass_memory_limit()
+  call('HSET', key('job', job.id), 'read', 1)
 end
 
 local function mark_text_read(job)

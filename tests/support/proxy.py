@@ -1,0 +1,68 @@
+"""A loopback link to one of the tests' own servers, which can fail as networks do."""
+
+import socket
+import threading
+from contextlib import suppress
+
+
+class Proxy:
+    def __init__(self, target_port):
+        self._target = ("127.0.0.1", target_port)
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+        self.port = self._listener.getsockname()[1]
+        self.redis_url = f"redis://127.0.0.1:{self.port}/0"
+        self._open = set()
+        self._stranded = set()
+        self._silent = False
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def go_silent(self):
+        """Swallow all traffic and close nothing. Connections made before `heal` never carry a byte again."""
+        self._silent = True
+        self._stranded |= self._open.copy()
+
+    def heal(self):
+        self._silent = False
+
+    def drop_connections(self):
+        for end in self._open.copy():
+            _hang_up(end)
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                try:
+                    far = socket.create_connection(self._target)
+                except OSError:
+                    near.close()
+                    continue
+                self._open |= {near, far}
+                if self._silent:
+                    self._stranded |= {near, far}
+                for source, sink in ((near, far), (far, near)):
+                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._pump, args=(source, sink), daemon=True).start()
+
+    def _pump(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                if source not in self._stranded:
+                    sink.sendall(data)
+        if source not in self._stranded:
+            _hang_up(sink)
+        self._open.discard(source)
+        source.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        _hang_up(self._listener)
+        self._listener.close()
+        self.drop_connections()
+
+
+def _hang_up(end):
+    with suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)
