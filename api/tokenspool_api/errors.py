@@ -1,4 +1,4 @@
-"""Every error as one JSON shape."""
+"""Every error in OpenAI's shape, or in Text Generation Inference's on its routes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +15,17 @@ from tokenspool_shared.frozen import Frozen
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HTTP_CODES = {404: "not_found", 405: "method_not_allowed"}
+_TGI_TYPES = {408: "incomplete_generation", 409: "incomplete_generation", 429: "overloaded", 503: "overloaded"}
+# pydantic's words for these name Python's types and our classes.
+_EXPECTED = {
+    "model_type": "an object",
+    "dict_type": "an object",
+    "list_type": "a list",
+    "string_type": "a string",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+}
 
 
 class ErrorDetail(Frozen):
@@ -28,11 +39,31 @@ class ErrorReply(Frozen):
     error: ErrorDetail
 
 
-def error_json(problem: Problem) -> bytes:
+class TgiErrorReply(Frozen):
+    error: str
+    error_type: str
+    param: str | None
+    code: str
+
+
+def error_detail(problem: Problem) -> dict[str, Any]:
     kind = _TYPES.get(problem.status, "server_error" if problem.status >= 500 else "invalid_request_error")
-    return orjson.dumps(
-        {"error": {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}}
-    )
+    return {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}
+
+
+def error_json(problem: Problem) -> bytes:
+    return orjson.dumps({"error": error_detail(problem)})
+
+
+def tgi_error_json(problem: Problem) -> bytes:
+    kind = _TGI_TYPES.get(problem.status, "generation" if problem.status >= 500 else "validation")
+    return orjson.dumps({"error": problem.message, "error_type": kind, "param": problem.param, "code": problem.code})
+
+
+def _speaks_tgi(request: Request) -> bool:
+    """By the path, since middleware refuses before any route is chosen."""
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    return path in ("/generate", "/generate_stream") or (path == "/" and request.scope.get("method") == "POST")
 
 
 def error_response(request: Request, refusal: Refusal, headers: Mapping[str, str] | None = None) -> Response:
@@ -41,23 +72,33 @@ def error_response(request: Request, refusal: Refusal, headers: Mapping[str, str
         headers["Retry-After"] = str(refusal.retry_after)
     if job_id := request.scope.get("tokenspool.job_id"):
         headers["X-Job-Id"] = job_id
-    return Response(error_json(refusal.problem), refusal.problem.status, headers, "application/json")
+    spell = tgi_error_json if _speaks_tgi(request) else error_json
+    return Response(spell(refusal.problem), refusal.problem.status, headers, "application/json")
 
 
 def invalid(errors: Sequence[Any], skip: int = 0) -> Refusal:
     """Name the field of a pydantic error, without echoing its value. Of a union's errors the deepest says most."""
     field = errors[0]["loc"][: skip + 1]
-    error = max((each for each in errors if each["loc"][: skip + 1] == field), key=lambda each: len(each["loc"]))
+    rivals = [(_param(each["loc"][skip:]), each) for each in errors if each["loc"][: skip + 1] == field]
+    param, error = max(rivals, key=lambda rival: (len(rival[1]["loc"]), rival[1]["type"] not in _EXPECTED))
+    if error["type"] == "missing":
+        return Refusal("missing_parameter", f"{param} is required.", param=param)
+    reason = error["msg"].removeprefix("Value error, ").rstrip(".")
+    if error["type"] in _EXPECTED:
+        kinds = [_EXPECTED[each["type"]] for place, each in rivals if place == param and each["type"] in _EXPECTED]
+        reason = f"Input should be {' or '.join(dict.fromkeys(kinds))}"
+    return Refusal("invalid_value", f"{param}: {reason}." if param else f"{reason}.", param=param or None)
+
+
+def _param(location: Sequence[int | str]) -> str:
+    """Without the names that pydantic gives to a union's branches."""
     param = ""
-    for part in error["loc"][skip:]:
+    for part in location:
         if isinstance(part, int):
             param += f"[{part}]"
         elif part.isidentifier() and part.islower() and part not in ("str", "int", "float", "bool"):
             param += f".{part[:80]}" if param else part[:80]
-    if error["type"] == "missing":
-        return Refusal("missing_parameter", f"{param} is required.", param=param)
-    reason = error["msg"].removeprefix("Value error, ").rstrip(".")
-    return Refusal("invalid_value", f"{param}: {reason}." if param else f"{reason}.", param=param or None)
+    return param
 
 
 async def _handle(request: Request, error: Exception) -> Response:
@@ -67,7 +108,7 @@ async def _handle(request: Request, error: Exception) -> Response:
         case RequestValidationError():
             return error_response(request, invalid(error.errors(), skip=1))
         case HTTPException():
-            code = _HTTP_CODES.get(error.status_code, "invalid_request")
+            code = _HTTP_CODES.get(error.status_code, "invalid_value")
             return error_response(request, Refusal(code, error.detail, status=error.status_code), error.headers)
         case ClientDisconnect():
             return Response(status_code=499)

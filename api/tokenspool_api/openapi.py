@@ -8,10 +8,11 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 _REFERENCE = "#/components/schemas/{model}"
+STREAMS: dict[str, Any] = {"responses": {"200": {"content": {"text/event-stream": {}}}}}
 _bodies: dict[type[BaseModel], None] = {}
 
 
-def documented_body(*models: type[BaseModel], examples: Mapping[str, Any]) -> dict[str, Any]:
+def documented_body(*models: type[BaseModel], examples: Mapping[str, Any], streams: bool = False) -> dict[str, Any]:
     """A route's `openapi_extra`."""
     _bodies.update(dict.fromkeys(models))
     choices = [{"$ref": _REFERENCE.format(model=model.__name__)} for model in models]
@@ -19,7 +20,7 @@ def documented_body(*models: type[BaseModel], examples: Mapping[str, Any]) -> di
         "schema": choices[0] if len(choices) == 1 else {"anyOf": choices},
         "examples": {name: {"value": value} for name, value in examples.items()},
     }
-    return {"requestBody": {"required": True, "content": {"application/json": content}}}
+    return {"requestBody": {"required": True, "content": {"application/json": content}}} | (STREAMS if streams else {})
 
 
 def install_openapi(app: FastAPI) -> None:

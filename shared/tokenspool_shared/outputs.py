@@ -15,6 +15,7 @@ class Alternative(Frozen):
     token: str
     bytes: list[int]
     logprob: float
+    special: bool = False
 
 
 class TokenLogprob(Frozen):
@@ -44,6 +45,8 @@ class Choice(Frozen):
     logprobs: list[TokenLogprob] | None = None
     finish_reason: FinishReason
     tokens: int = 0
+    reasoning_tokens: int = 0
+    echoed: int = Field(0, description="How many characters of `text` are the prompt's.")
 
 
 class Generated(Frozen):

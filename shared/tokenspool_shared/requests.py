@@ -13,6 +13,25 @@ Priority = Literal["high", "normal", "batch"]
 PRIORITIES: tuple[Priority, ...] = ("high", "normal", "batch")
 Prompt = str | list[int]
 
+# llama.cpp's own sampling options, each with the value that asks for nothing. Any engine takes that value.
+NEUTRAL_ENGINE_SAMPLING: dict[str, float] = {
+    "typical_p": 1,
+    "top_n_sigma": -1,
+    "mirostat": 0,
+    "mirostat_tau": 5,
+    "mirostat_eta": 0.1,
+    "dynatemp_range": 0,
+    "dynatemp_exponent": 1,
+    "xtc_probability": 0,
+    "xtc_threshold": 0.1,
+    "dry_multiplier": 0,
+    "dry_base": 1.75,
+    "dry_allowed_length": 2,
+    "dry_penalty_last_n": -1,
+    "repeat_last_n": -1,
+    "min_keep": 0,
+}
+
 
 class Message(Frozen):
     role: Literal["system", "user", "assistant", "tool"]

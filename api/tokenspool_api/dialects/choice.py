@@ -5,11 +5,25 @@ from typing import Any
 
 from tokenspool_api.dialects.body import JobBody
 from tokenspool_api.dialects.chat import ChatBody
-from tokenspool_api.dialects.completions import CompletionBody
+from tokenspool_api.dialects.completions import CompletionBody, PromptBody
+from tokenspool_api.dialects.embeddings import EmbeddingBody
+from tokenspool_api.dialects.rerank import RerankBody
+from tokenspool_api.dialects.responses.body import ResponseBody
 from tokenspool_shared.errors import Refusal
 
-BODY_BY_FIELD: dict[str, type[JobBody]] = {"messages": ChatBody, "prompt": CompletionBody}
-BODY_BY_ROUTE: dict[str, type[JobBody]] = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}
+BODY_BY_FIELD: dict[str, type[JobBody]] = {
+    "messages": ChatBody,
+    "prompt": PromptBody,
+    "input": EmbeddingBody,
+    "query": RerankBody,
+}
+BODY_BY_ROUTE: dict[str, type[JobBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/embeddings": EmbeddingBody,
+    "/v1/responses": ResponseBody,
+    "/v1/rerank": RerankBody,
+}
 
 
 def job_body_type(value: Mapping[str, Any]) -> type[JobBody]:

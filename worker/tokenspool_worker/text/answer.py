@@ -20,6 +20,8 @@ class Answer:
     def __init__(self, plan: Plan, prompt: PlannedPrompt, tokenizer: Tokenizer, transcript: Transcript) -> None:
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
+        # Up to and with the token that closes the thinking.
+        self.reasoning_tokens = 0
         self._transcript = transcript
         self._max_tokens = prompt.max_tokens
         self._end_ids = frozenset(() if plan.sampling.ignore_eos else plan.end_ids)
@@ -38,6 +40,8 @@ class Answer:
             self.finish("length")
             return
         self.token_ids.append(token_id)
+        if self._splitter and self._splitter.thinking:
+            self.reasoning_tokens = len(self.token_ids)
         if token_id in self._end_ids:
             self.finish("stop")
             return

@@ -102,6 +102,8 @@ class Candidate:
             logprobs=self._logprobs if with_logprobs else None,
             finish_reason=self._answer.finish_reason,
             tokens=len(self._answer.token_ids),
+            reasoning_tokens=self._answer.reasoning_tokens,
+            echoed=len(self.prompt.echo or ""),
         )
 
     def _record_logprobs(self, update: Update, token_ids: Sequence[int]) -> list[TokenLogprob]:

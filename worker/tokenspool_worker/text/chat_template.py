@@ -48,7 +48,7 @@ class ChatTemplate:
             # A template is a program, and fails in any way that Python can. Such a message may quote the prompt.
             cause = f"it failed with a {type(error).__name__}. Check the messages and `chat_template_kwargs`."
         message = f"The model's chat template cannot render this conversation: {cause}"
-        raise Refusal("invalid_request", message, param="messages")
+        raise Refusal("invalid_value", message, param="messages")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -9,17 +9,11 @@ from tokenspool_worker.text.tools import described, native
 from tokenspool_worker.text.tools.formats import native_format
 from tokenspool_worker.text.tools.offer import offered_tools
 
-_RESERVED_VARIABLES = ("messages", "tools")
-
 
 def render_conversation(request: GenerateRequest, tokenizer: Tokenizer) -> str:
     messages, variables = request.messages, request.template_kwargs
     if not messages:
-        raise Refusal("invalid_request", "`messages` is empty. Send at least one message.", param="messages")
-    for name in _RESERVED_VARIABLES:
-        if name in variables:
-            message = f"`chat_template_kwargs` cannot set `{name}`. Use the request's own `{name}`."
-            raise Refusal("invalid_request", message, param="chat_template_kwargs")
+        raise Refusal("invalid_value", "`messages` is empty. Send at least one message.", param="messages")
     tools = offered_tools(request)
 
     if tool_format := native_format(tokenizer.chat_template):

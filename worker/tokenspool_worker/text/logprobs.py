@@ -23,7 +23,13 @@ def spell_logprob(tokenizer: Tokenizer, token_id: int, logprob: Logprob | None, 
 
 def _alternative(tokenizer: Tokenizer, token_id: int, logprob: float) -> Alternative:
     data = tokenizer.token_bytes(token_id)
-    return Alternative(id=token_id, token=_spelling(data), bytes=list(data), logprob=_finite(logprob))
+    return Alternative(
+        id=token_id,
+        token=_spelling(data),
+        bytes=list(data),
+        logprob=_finite(logprob),
+        special=tokenizer.is_special(token_id),
+    )
 
 
 def _spelling(data: bytes) -> str:

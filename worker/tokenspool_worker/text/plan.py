@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from tokenspool_shared.conflicts import check_conflicts
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.models import ModelInfo
@@ -48,14 +49,12 @@ class Plan(Frozen):
 
 def plan_job(request: GenerateRequest, defaults: Sampling, tokenizer: Tokenizer, info: ModelInfo) -> Plan:
     """Resolve and tokenize a request, or raise `Refusal`."""
+    check_conflicts(request)
     sampling = resolve_sampling(request.sampling, defaults, info)
     candidates = _count_candidates(request, info)
     tools, grammar = plan_tools(request, tokenizer.chat_template)
     _check_capabilities(request, grammar, info)
     if grammar:
-        if request.sampling.ignore_eos:
-            message = "`ignore_eos` cannot go with structured output, which ends with an end token. Leave it out."
-            raise Refusal("unsupported_parameter", message, param="ignore_eos")
         sampling = sampling.model_copy(update={"ignore_eos": None})
     window = Window(
         context=info.context,
@@ -68,7 +67,7 @@ def plan_job(request: GenerateRequest, defaults: Sampling, tokenizer: Tokenizer,
     end_ids, stop, thinking = tokenizer.end_ids, request.stop, None
     if request.messages is None:
         if not request.prompts:
-            raise Refusal("invalid_request", "`prompt` is empty. Send at least one prompt.", param="prompt")
+            raise Refusal("invalid_value", "`prompt` is empty. Send at least one prompt.", param="prompt")
         infill = Infill.of(tokenizer, _start_ids(tokenizer)) if request.suffix else None
         prompts = [_plan_prompt(prompt, request, infill, window, tokenizer, info) for prompt in request.prompts]
         end_ids |= infill.end_ids if infill else frozenset()
@@ -103,13 +102,8 @@ def can_resume(plan: Plan, info: ModelInfo) -> bool:
 
 
 def _count_candidates(request: GenerateRequest, info: ModelInfo) -> int:
-    if request.n < 1:
-        raise Refusal("invalid_request", f"`n` is {request.n}, but must be 1 or more.", param="n")
     if request.best_of is None or request.best_of == request.n:
         return request.n
-    if request.best_of < request.n:
-        message = f"`best_of` is {request.best_of}, but must be at least `n`, which is {request.n}."
-        raise Refusal("invalid_request", message, param="best_of")
     require_capability(info, "logprobs", "best_of")
     return request.best_of
 
@@ -133,8 +127,6 @@ def _check_capabilities(request: GenerateRequest, grammar: Grammar | None, info:
 def _plan_chat(
     request: GenerateRequest, grammar: Grammar | None, window: Window, tokenizer: Tokenizer, info: ModelInfo
 ) -> tuple[PlannedPrompt, Thinking | None]:
-    if request.suffix:
-        raise Refusal("unsupported_parameter", "`suffix` goes with `prompt`, not with `messages`.", param="suffix")
     text = render_conversation(request, tokenizer)
     opened = text[-64:].rstrip().endswith(THINK_OPEN)
     thinking: Thinking | None = "open" if opened else "possible"
@@ -160,8 +152,6 @@ def _plan_prompt(
     encode = partial(tokenizer.encode, add_special_tokens=False) if infill else partial(_encode_prompt, tokenizer)
     tokens = window.tokenize(prompt, encode) if isinstance(prompt, str) else Tokens.of(prompt)
     if infill:
-        if request.echo:
-            raise Refusal("unsupported_parameter", "`echo` cannot go with `suffix`. Leave one out.", param="echo")
         tokens = infill.around(tokens, window.tokenize(request.suffix or "", encode))
     token_ids, max_tokens = window.fit(tokens)
     check_token_ids(token_ids, info, "prompt")

@@ -25,6 +25,10 @@ class ReasoningSplitter:
         self._has_thought = False
         self._padding: list[str] = []
 
+    @property
+    def thinking(self) -> bool:
+        return self._state == "thinking" or (self._opened and self._state == "start")
+
     def push(self, text: str) -> str:
         """Keep what is reasoning, and give back what is answer."""
         if self._state == "start":

@@ -4,14 +4,19 @@ import math
 
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.models import ModelInfo
-from tokenspool_shared.requests import Sampling
+from tokenspool_shared.requests import NEUTRAL_ENGINE_SAMPLING, Sampling
 from tokenspool_worker.engines.interface import SamplingParams
 
 
 def resolve_sampling(asked: Sampling, defaults: Sampling, info: ModelInfo) -> Sampling:
     """The request's options over the defaults, or a refusal of one that the engine cannot honour."""
     chosen = defaults.model_dump(exclude_none=True) | asked.model_dump(exclude_none=True)
-    chosen["engine_sampling"] = (defaults.engine_sampling or {}) | (asked.engine_sampling or {}) or None
+    options = (defaults.engine_sampling or {}) | (asked.engine_sampling or {})
+    chosen["engine_sampling"] = {
+        name: value
+        for name, value in options.items()
+        if name in info.engine_sampling or value != NEUTRAL_ENGINE_SAMPLING.get(name)
+    } or None
     sampling = Sampling.model_validate(chosen)
     if sampling.min_p:
         require_capability(info, "min_p", "min_p")
@@ -40,12 +45,12 @@ def check_token_ids(token_ids: list[int], info: ModelInfo, param: str) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < info.vocab_size:
             message = f"`{param}` has the token id {token_id}, but this model's ids are 0 to {info.vocab_size - 1}."
-            raise Refusal("invalid_request", message, param=param)
+            raise Refusal("invalid_value", message, param=param)
 
 
 def _check_finite(param: str, *values: float) -> None:
     if not all(map(math.isfinite, values)):
-        raise Refusal("invalid_request", f"`{param}` takes only finite numbers.", param=param)
+        raise Refusal("invalid_value", f"`{param}` takes only finite numbers.", param=param)
 
 
 def _unsupported(info: ModelInfo, param: str) -> Refusal:

@@ -52,12 +52,10 @@ class Window:
     def fit(self, tokens: Tokens) -> tuple[list[int], int]:
         """The prompt's ids, truncated if the request allows it, and the most tokens that may follow them."""
         if not tokens.ids:
-            raise Refusal("invalid_request", f"`{self.param}` gives no tokens. Send some text.", param=self.param)
+            raise Refusal("invalid_value", f"`{self.param}` gives no tokens. Send some text.", param=self.param)
         if self.limit is not None:
             if self.limit < 1:
-                raise Refusal(
-                    "invalid_request", f"`truncate` is {self.limit}, but must be 1 or more.", param="truncate"
-                )
+                raise Refusal("invalid_value", f"`truncate` is {self.limit}, but must be 1 or more.", param="truncate")
             if tokens.exact or self.limit <= self.context:
                 tokens = Tokens.of(tokens.ids[-self.limit :])
         ids = tokens.ids

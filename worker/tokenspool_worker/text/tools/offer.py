@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tokenspool_shared.errors import Refusal
 from tokenspool_shared.grammars import check_grammar
 from tokenspool_shared.requests import GenerateRequest, Grammar, Tool
 from tokenspool_worker.text.tools.formats import ToolUse, native_format
@@ -38,30 +37,19 @@ def plan_tools(request: GenerateRequest, template: str | None) -> tuple[ToolUse 
             schema = {"type": "array", "items": schema, "minItems": 1, "maxItems": _MOST_FORCED_CALLS}
     elif request.grammar is None:
         return ToolUse(format=native_format(template) or "hermes", names=names, parallel=parallel), None
-    elif request.grammar.json_schema is not None:
+    else:
+        assert request.grammar.json_schema is not None
         calls, definitions = _call_schemas(tools)
         definitions["answer"] = _moved(request.grammar.json_schema, "#/$defs/answer")
         schema = {"anyOf": [*calls, {"$ref": "#/$defs/answer"}]}
-    else:
-        message = "A regex or a choice leaves the model no way to call `tools`. Set `tool_choice` to `none`."
-        raise Refusal("unsupported_parameter", message, param="tools")
     grammar = Grammar(json_schema=schema | {"$defs": definitions})
     check_grammar(grammar, "tools")
     return ToolUse(format="json", names=names, parallel=parallel), grammar
 
 
 def _callable_tools(request: GenerateRequest) -> list[Tool]:
-    tools = offered_tools(request)
-    if tools and request.messages is None:
-        raise Refusal("unsupported_parameter", "`tools` goes with `messages`, not with `prompt`.", param="tools")
-    if request.tool_choice != "required":
-        return tools
-    tools = [tool for tool in tools if request.forced_tool in (None, tool.name)]
-    if not tools:
-        wanted = "a tool" if request.forced_tool is None else f"the tool {request.forced_tool!r}"
-        message = f"`tool_choice` asks for {wanted}, which `tools` does not have. Add it there."
-        raise Refusal("invalid_request", message, param="tool_choice")
-    return tools
+    forced = request.forced_tool if request.tool_choice == "required" else None
+    return [tool for tool in offered_tools(request) if forced in (None, tool.name)]
 
 
 def _call_schemas(tools: list[Tool]) -> tuple[list[Schema], Schema]:

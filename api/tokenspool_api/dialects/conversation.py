@@ -1,0 +1,112 @@
+"""What chat and response bodies share: tools, and the variables of the chat template."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tokenspool_api.dialects.body import Body, Items, unsupported
+from tokenspool_api.dialects.content import missing
+from tokenspool_api.dialects.formats import ANY_OBJECT, Schema, check_enforceable
+from tokenspool_api.dialects.sampling import SamplingBody
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.requests import GenerateRequest, Grammar, Message, Tool
+from tokenspool_shared.settings.limits import LimitSettings
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Function(Body):
+    name: Name
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = Field(None, description="Arguments are enforced in forced calls only, whatever this says.")
+
+
+class ToolSpec(Body):
+    """Chat nests the function, and Responses lays its fields out here."""
+
+    type: str = "function"
+    function: Function | None = None
+
+    @classmethod
+    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"function": fields} | fields if "name" in fields else fields
+
+    def checked(self, param: str) -> Function:
+        if self.type != "function":
+            raise unsupported(param, f"Its type is {self.type[:80]!r}, and only `function` tools are served.")
+        if self.function is None:
+            raise missing(f"{param}.function")
+        return self.function
+
+
+class ToolChoice(ToolSpec):
+    """One named function, or with the type `allowed_tools` some of them."""
+
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[ToolSpec] | None = None
+
+    @classmethod
+    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        nested = fields.get("allowed_tools")
+        return super().respell(fields | nested if isinstance(nested, dict) else fields)
+
+    def names(self) -> list[str]:
+        if self.type != "allowed_tools":
+            return [self.checked("tool_choice").name]
+        return [tool.checked("tool_choice").name for tool in self.tools or ()]
+
+
+class ConversationBody(SamplingBody):
+    tools: Items[ToolSpec] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] | None = Field(None, description="Variables for the chat template.")
+
+    def functions_offered(self) -> list[Function]:
+        return [tool.checked(f"tools[{index}]") for index, tool in enumerate(self.tools or ())]
+
+    async def conversation(
+        self,
+        limits: LimitSettings,
+        messages: list[Message],
+        max_tokens: int | None,
+        logprobs: int | None,
+        effort: Effort | None,
+    ) -> GenerateRequest:
+        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        request = await self.generation(
+            limits,
+            max_tokens,
+            messages=messages,
+            logprobs=logprobs,
+            template_kwargs=thinking | (self.chat_template_kwargs or {}),
+            parallel_tool_calls=self.parallel_tool_calls,
+            **self._tool_fields(),
+        )
+        if request.tool_choice == "required" or (request.tool_choice == "auto" and request.grammar):
+            for tool in request.tools:
+                if tool.parameters and request.forced_tool in (None, tool.name):
+                    await check_enforceable(Grammar(json_schema=ANY_OBJECT | tool.parameters), "tools")
+        return request
+
+    def _tool_fields(self) -> dict[str, Any]:
+        tools: dict[str, Tool] = {}
+        for function in self.functions_offered():
+            if function.name in tools:
+                message = f"`tools` has two functions named {function.name!r}. Rename one."
+                raise Refusal("invalid_value", message, param="tools")
+            tools[function.name] = Tool(
+                name=function.name, description=function.description, parameters=function.parameters
+            )
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return {"tools": list(tools.values()), "tool_choice": choice}
+        names = dict.fromkeys(choice.names())
+        if choice.type == "function":
+            return {"tools": list(tools.values()), "tool_choice": "required", "forced_tool": next(iter(names))}
+        for name in names.keys() - tools.keys():
+            message = f"`tool_choice` allows the tool {name!r}, which `tools` does not have. Add it there."
+            raise Refusal("invalid_value", message, param="tool_choice")
+        return {"tools": [tools[name] for name in names], "tool_choice": choice.mode}

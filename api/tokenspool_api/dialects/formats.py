@@ -1,0 +1,96 @@
+"""Every spelling of structured output, and checking a grammar before its job is accepted."""
+
+import asyncio
+from hashlib import sha256
+from typing import Any, Literal
+
+import orjson
+from pydantic import Field
+
+from tokenspool_api.dialects.body import Body, Items
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.grammars import check_grammar
+from tokenspool_shared.requests import Grammar
+
+Schema = dict[str, Any]
+ANY_OBJECT: Schema = {"type": "object"}
+
+_MOST_REMEMBERED = 4096
+# Digests of grammars that passed. A batch sends one schema with every line.
+_enforceable: set[bytes] = set()
+
+
+class Format(Body):
+    """OpenAI's `response_format` and `text.format`, and TGI's `grammar`."""
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: Schema | None = Field(None, description="Holds `schema`.")
+    schema_: Schema | None = Field(None, alias="schema")
+    value: Schema | str | None = Field(None, description="TGI's place for the schema or the regex.")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = Field(None, description="A schema is always enforced.")
+
+    def grammar(self, param: str) -> Grammar | None:
+        if self.type == "text":
+            return None
+        if self.type == "regex":
+            if not isinstance(self.value, str):
+                raise Refusal("invalid_value", f"`{param}.value` must be the regex, as a string.", param=param)
+            return Grammar(regex=self.value)
+        wrapper = self.json_schema or (self.value if self.type == "json_schema" else None)
+        given = (self.schema_, wrapper.get("schema") if isinstance(wrapper, dict) else None, self.value)
+        schema = next((each for each in given if each is not None), ANY_OBJECT if self.type == "json_object" else None)
+        if schema is None:
+            raise Refusal("missing_parameter", f"`{param}` has the type {self.type}, but no `schema`.", param=param)
+        return schema_grammar(schema, param)
+
+
+class StructuredOutputs(Body):
+    """vLLM's spelling."""
+
+    path = "structured_outputs."
+    refused = {"grammar": (), "structural_tag": (), "whitespace_pattern": (), "disable_additional_properties": (False,)}
+
+    json_: Schema | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Items[str] | None = None
+
+    def grammars(self) -> dict[str, Grammar]:
+        found = grammars_among(self.path, json=self.json_, regex=self.regex, choice=self.choice)
+        return found | ({f"{self.path}json_object": Grammar(json_schema=ANY_OBJECT)} if self.json_object else {})
+
+
+def grammars_among(
+    prefix: str, *, json: Schema | str | None, regex: str | None, choice: list[str] | None
+) -> dict[str, Grammar]:
+    """Those that were given, by the names of their parameters."""
+    found = {}
+    if json is not None:
+        found[f"{prefix}json"] = schema_grammar(json, f"{prefix}json")
+    if regex is not None:
+        found[f"{prefix}regex"] = Grammar(regex=regex)
+    if choice is not None:
+        found[f"{prefix}choice"] = Grammar(choice=choice)
+    return found
+
+
+def schema_grammar(schema: Any, param: str) -> Grammar:
+    """A schema may come as a string of JSON."""
+    try:
+        grammar = Grammar(json_schema=orjson.loads(schema) if isinstance(schema, str) else schema)
+        if grammar.json_schema is not None and grammar.to_json():
+            return grammar
+    except ValueError:
+        pass
+    raise Refusal("invalid_grammar", f"The schema in `{param}` must be a JSON object.", param=param)
+
+
+async def check_enforceable(grammar: Grammar, param: str) -> None:
+    digest = sha256(grammar.to_json().encode()).digest()
+    if digest not in _enforceable:
+        await asyncio.to_thread(check_grammar, grammar, param)
+        if len(_enforceable) >= _MOST_REMEMBERED:
+            _enforceable.clear()
+        _enforceable.add(digest)

@@ -1,0 +1,158 @@
+"""The body that creates a response."""
+
+from typing import Any, Literal, Self
+
+from pydantic import AliasChoices, Field, PrivateAttr
+
+from tokenspool_api.dialects.body import Body, Items
+from tokenspool_api.dialects.content import missing, required
+from tokenspool_api.dialects.conversation import ConversationBody, Effort
+from tokenspool_api.dialects.formats import Format
+from tokenspool_api.dialects.refused import REFUSED_IN_RESPONSE
+from tokenspool_api.dialects.responses.inputs import InputItem, as_messages
+from tokenspool_api.dialects.responses.reply import output_of
+from tokenspool_api.dialects.responses.stored import DIALECT, read_response, response_not_found
+from tokenspool_api.dialects.sampling import Alternatives, Count
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.outputs import Generated
+from tokenspool_shared.requests import GenerateRequest, Grammar, Message
+from tokenspool_shared.settings.limits import LimitSettings
+from tokenspool_shared.store.jobs import JobStore
+
+_ECHOED = {
+    "background",
+    "instructions",
+    "max_output_tokens",
+    "parallel_tool_calls",
+    "previous_response_id",
+    "reasoning",
+    "store",
+    "temperature",
+    "top_logprobs",
+    "top_p",
+    "truncation",
+    "user",
+}
+
+
+class TextOptions(Body):
+    path = "text."
+    refused = {"verbosity": ("medium",)}
+
+    format: Format = Format(type="text")
+
+
+class ReasoningOptions(Body):
+    """The reasoning comes back whole, and is never summed up."""
+
+    path = "reasoning."
+    refused = {"summary": ("auto",), "generate_summary": ("auto",), "mode": ("standard",), "context": ("auto",)}
+
+    effort: Effort | None = None
+
+
+class ResponseBody(ConversationBody):
+    dialect = DIALECT
+    refused = REFUSED_IN_RESPONSE
+
+    input: str | Items[InputItem] | None = None
+    instructions: str | None = Field(None, description="A system message that later responses do not inherit.")
+    previous_response_id: str | None = None
+    max_output_tokens: Count | None = Field(None, validation_alias=AliasChoices("max_output_tokens", "max_tokens"))
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions | None = None
+    include: Items[str] = Field([], description="`message.output_text.logprobs` adds log-probabilities.")
+    top_logprobs: Alternatives = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
+    store: bool = Field(True, description="Whether the response can be retrieved and continued.")
+    background: bool = Field(False, description="Answer at once, and keep the job running if a stream's reader leaves.")
+    user: str | None = None
+
+    _history: list[Message] | None = PrivateAttr(None)
+
+    @classmethod
+    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if fields.get("truncation") == "auto":
+            fields.setdefault("truncate", {})
+        return super().respell(fields)
+
+    async def resolved(self, jobs: JobStore, owner: str | None) -> Self:
+        body = self.model_copy()
+        if isinstance(self.input, list):
+            body = self.model_copy(update={"input": await _dereferenced(self.input, jobs, owner)})
+        if self.previous_response_id:
+            body._history = await _history(self.previous_response_id, jobs, owner)
+        return body
+
+    def grammars(self) -> dict[str, Grammar]:
+        grammar = self.text.format.grammar("text.format")
+        return super().grammars() | ({"text.format": grammar} if grammar else {})
+
+    async def to_request(self, limits: LimitSettings) -> GenerateRequest:
+        if self.previous_response_id and self._history is None:
+            raise RuntimeError("A body with `previous_response_id` must be `resolved` first.")
+        turns = (
+            [Message(role="user", content=self.input)] if isinstance(self.input, str) else as_messages(self.input or ())
+        )
+        instructions = [Message(role="system", content=self.instructions)] if self.instructions else []
+        messages = [*instructions, *(self._history or ()), *turns]
+        if not messages:
+            raise missing("input")
+        logprobs = self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
+        effort = self.reasoning.effort if self.reasoning else None
+        return await self.conversation(limits, messages, self.max_output_tokens, logprobs, effort)
+
+    def options(self) -> dict[str, Any]:
+        """The parameters that a response repeats."""
+        text_format = self.text.format.model_dump(by_alias=True, exclude_none=True)
+        return self.model_dump(include=_ECHOED) | {
+            "text": {"format": {"name": "output"} | text_format if "schema" in text_format else text_format},
+            "tools": [{"type": "function"} | function.model_dump() for function in self.functions_offered()],
+            "tool_choice": self._tool_choice(),
+        }
+
+    def _tool_choice(self) -> Any:
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return choice
+        named = [{"type": "function", "name": name} for name in choice.names()]
+        return named[0] if choice.type == "function" else {"type": choice.type, "mode": choice.mode, "tools": named}
+
+
+async def _history(response_id: str, jobs: JobStore, owner: str | None) -> list[Message]:
+    """An earlier response's conversation and answer. They are copied, so a chain outlives its start."""
+    param = "previous_response_id"
+    record = await read_response(jobs, response_id, owner, param)
+    if not isinstance(record.output, Generated):
+        message = f"The previous response's job is {record.status}. Only one that ran to its end can be continued."
+        raise Refusal("invalid_value", message, param=param)
+    request = await jobs.read_request(record.id)
+    if not isinstance(request, GenerateRequest) or request.messages is None:
+        raise response_not_found(response_id, param)
+    [choice] = record.output.choices
+    answer = Message(
+        role="assistant", content=choice.text, reasoning=choice.reasoning, tool_calls=choice.tool_calls or None
+    )
+    return [*request.messages[1 if record.envelope.options["instructions"] else 0 :], answer]
+
+
+async def _dereferenced(items: list[InputItem], jobs: JobStore, owner: str | None) -> list[InputItem]:
+    """With each reference replaced by the output item that it names."""
+    known: dict[str, InputItem] = {}
+    used: set[str] = set()
+    result = []
+    for index, item in enumerate(items):
+        if item.type == "item_reference":
+            param = f"input[{index}].id"
+            item_id = required(item.id, param)
+            if item_id in used:
+                raise Refusal("invalid_value", f"`{param}` repeats an earlier item. Send it once.", param=param)
+            if item_id not in known:
+                output = output_of(await read_response(jobs, item_id, owner, param))
+                known |= {each["id"]: InputItem.model_validate(each) for each in output}
+            if item_id not in known:
+                raise response_not_found(item_id, param)
+            used.add(item_id)
+            item = known[item_id]
+        result.append(item)
+    return result
