@@ -4,15 +4,19 @@ import psutil
 import pytest
 
 from tests.conformance.children import has_ended
-from tests.conformance.driver import PROMPT
 from tests.conformance.setups import ENGINES, setting_values
 from tests.support.processes import wait_until
 from tests.support.stack import text_of
 
 # Tokens and choices: enough that each engine is still at work when its worker is killed.
 WORK = {"transformers": (900, 2), "vllm": (500, 2), "exllamav2": (300, 2), "llama_server": (900, 12)}
-# Held to the tokens a to z, a text tells which tokens made it.
+# Held to the tokens a to z, a text tells which tokens made it. No two letters of the prompt make a token.
 LETTERS = range(67, 93)
+PROMPT = "gobyjp"
+
+
+def letter_ids(text):
+    return [LETTERS[ord(letter) - ord("a")] for letter in text]
 
 
 @pytest.mark.parametrize("name", ENGINES)
@@ -42,6 +46,5 @@ def test_a_job_outlives_its_killed_worker_which_leaves_no_process_behind(name, s
     for choice in done["result"]["choices"]:
         assert text_of(events, choice["index"]) == choice["text"]
         assert len(choice["text"]) == tokens
-        token_ids = [LETTERS[ord(letter) - ord("a")] for letter in choice["text"]]
-        stock.assert_greedy(PROMPT, token_ids, dict.fromkeys(LETTERS, 100))
+        stock.assert_greedy(letter_ids(PROMPT), letter_ids(choice["text"]), dict.fromkeys(LETTERS, 100))
     wait_until(lambda: all(map(has_ended, children[victim])), what="the killed worker's children end")

@@ -5,6 +5,7 @@ import pytest
 from tests.conformance.children import children_named, has_ended
 from tests.conformance.driver import PROMPT, sequence
 from tests.conformance.setups import settings_for, started
+from tests.support.processes import wait_until
 from tokenspool_shared.errors import Refusal, StartError
 from tokenspool_worker.engines.registry import load_model
 from tokenspool_worker.engines.sources import fetch_model
@@ -65,13 +66,14 @@ def test_8_bit_quantisation_reaches_vllms_config(tiny, quantize, method):
     assert config.quant_config is not None
 
 
-def test_a_long_prefill_shows_progress_and_a_dead_vllm_is_a_dead_engine(tiny):
+@pytest.mark.parametrize("ending", ["kill", "terminate"])
+def test_a_long_prefill_shows_progress_and_a_dead_vllm_is_a_dead_engine(tiny, ending):
     with started("vllm", tiny, step_tokens=16) as engine:
         for fields in ({"temperature": 3}, {"logprobs": 100}):
             with pytest.raises(Refusal, match=r"temperature|logprobs"):
                 engine.engine.prepare(sequence(**fields))
 
-        engine.engine.add(engine.engine.prepare(sequence(PROMPT * 100, 200)))
+        engine.engine.add(engine.engine.prepare(sequence(PROMPT * 25, 800)))
         steps = []
         while not (news := engine.engine.step()):
             steps.append(news)
@@ -79,8 +81,8 @@ def test_a_long_prefill_shows_progress_and_a_dead_vllm_is_a_dead_engine(tiny):
         assert engine.engine.load().cache_use > 0
 
         [core] = children_named("VLLM")
-        core.kill()
-        with pytest.raises(EngineDied):  # noqa: PT012
-            while True:
-                engine.engine.step()
+        getattr(core, ending)()
+        # A job that got an error here would be lost, where another worker could have finished it.
+        with pytest.raises(EngineDied):
+            wait_until(lambda: any(update.error for update in engine.engine.step() or ()))
     assert has_ended(core)

@@ -108,6 +108,9 @@ def _update(request: SequenceRequest, output: Any, *, first: bool) -> Update:
 def _finish(request: SequenceRequest, reason: str | None) -> Literal["stop", "length"] | None:
     if reason is None:
         return None
+    if reason == "abort":
+        # No news comes of a sequence that this engine aborted, so vLLM is shutting down, perhaps on Ctrl-C.
+        raise EngineDied("vLLM's engine process was told to stop.")
     if reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM ended the sequence with the reason {reason!r}")
     return "stop" if reason == "stop" and request.max_tokens else "length"
