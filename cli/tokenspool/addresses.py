@@ -1,17 +1,9 @@
 """Hosts and ports on this machine."""
 
 import errno
-import ipaddress
 import socket
 
 from tokenspool_shared.errors import StartError
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def http_url(host: str, port: int) -> str:

@@ -5,9 +5,10 @@ import signal
 import sys
 from contextlib import suppress
 
-from tokenspool.addresses import available_port, http_url, is_loopback
+from tokenspool.addresses import available_port, http_url
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.logs import configure_logging
+from tokenspool_shared.loopback import is_loopback
 from tokenspool_shared.settings.flower import FlowerSettings
 
 log = logging.getLogger(__name__)

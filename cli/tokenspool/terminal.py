@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tokenspool.client import Event, Job, JobFailed, QueuedEvent, TokenEvent
 from tokenspool.client.event_stream import EVENT_TYPES
@@ -30,6 +30,13 @@ def print_text(text: str) -> None:
     shown = harmless(text) if sys.stdout.isatty() else text
     encoding = sys.stdout.encoding or "utf-8"
     print(shown.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [[" ".join(harmless("-" if cell in (None, "") else str(cell)).split()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+    for row in (headings, *cells):
+        print_text("  ".join(map(str.ljust, row, widths)).rstrip() + "\n")
 
 
 def print_stream(events: Iterable[Event], *, as_json: bool) -> Job:

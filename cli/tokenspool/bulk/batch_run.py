@@ -3,10 +3,11 @@
 import hashlib
 import io
 import json
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tokenspool.bulk.journal import Journal, read_journal
 from tokenspool.bulk.parts import Part
@@ -14,7 +15,10 @@ from tokenspool.client import ApiError, Client, TokenspoolError
 from tokenspool.terminal import note
 from tokenspool_shared.errors import Refusal, StartError
 
-_ENDINGS = ("completed", "failed", "expired", "cancelled")
+# "run" picks up an earlier run of the same requests where there is one, and "go_back" insists on one.
+Intent = Literal["run", "go_back", "restart"]
+
+_ENDINGS = frozenset({"completed", "failed", "expired", "cancelled"})
 _UPLOAD_TIMEOUT_S = 300
 _ERRORS_SHOWN = 10
 
@@ -25,12 +29,11 @@ class Counts:
     answered: int
     failed: int
     finished: bool
+    checked: bool = True
 
 
 class BatchRun:
-    def __init__(
-        self, client: Client, parts: list[Part], defaults: dict[str, Any], path: Path, *, restart: bool
-    ) -> None:
+    def __init__(self, client: Client, parts: list[Part], defaults: dict[str, Any], path: Path, intent: Intent) -> None:
         self._client = client
         self._parts = parts
         self._defaults = defaults
@@ -38,7 +41,7 @@ class BatchRun:
         digest = hashlib.sha256(json.dumps(defaults, sort_keys=True).encode())
         for part in parts:
             digest.update(part.content)
-        self._journal = self._open_journal(digest.hexdigest(), restart)
+        self._journal = self._open_journal(digest.hexdigest(), intent)
 
     @property
     def batch_ids(self) -> list[str]:
@@ -60,36 +63,40 @@ class BatchRun:
                     journal.batches.append(self._post("/v1/batches", json=body | options, headers=key))
                 except ApiError as error:
                     if error.status in (400, 404, 422):
-                        self.abandon()
+                        self._abandon()
                     raise
                 journal.save(self._path)
 
     def retry_failed(self) -> None:
         journal = self._journal
         for batch_id in [batch_id for batch_id in journal.batches if batch_id not in journal.retried]:
-            batch = self._batch(batch_id)
-            if batch["status"] in _ENDINGS and batch["request_counts"]["completed"] < batch["request_counts"]["total"]:
-                key = {"Idempotency-Key": f"{journal.run}-{batch_id}"}
+            key = {"Idempotency-Key": f"{journal.run}-{batch_id}"}
+            try:
                 journal.batches.append(self._post(f"/v1/batches/{batch_id}/retry", headers=key))
-                journal.retried.append(batch_id)
-                journal.finished = False
-                journal.save(self._path)
+            except ApiError as error:
+                if error.code in ("nothing_to_retry", "batch_not_finished"):
+                    continue
+                raise
+            journal.retried.append(batch_id)
+            journal.finished = False
+            journal.save(self._path)
 
     def cancel(self) -> None:
         self._cancel(self._journal)
 
     def counts(self) -> Counts:
-        answered, failed, finished = 0, 0, True
+        answered, failed, statuses = 0, 0, set()
         for index, batch_id in enumerate(self._journal.batches):
             batch = self._batch(batch_id)
             if batch["status"] == "failed":
-                self.abandon()
+                self._drop_refused(index)
                 raise Refusal("batch_failed", self._explain(batch, index))
             failures = 0 if batch_id in self._journal.retried else batch["request_counts"]["failed"]
             answered += batch["request_counts"]["completed"] + failures
             failed += failures
-            finished &= batch["status"] in _ENDINGS
-        return Counts(sum(len(part.source_lines) for part in self._parts), answered, failed, finished)
+            statuses.add(batch["status"])
+        total = sum(len(part.source_lines) for part in self._parts)
+        return Counts(total, answered, failed, statuses <= _ENDINGS, "validating" not in statuses)
 
     def results(self) -> dict[str, dict[str, Any]]:
         """OpenAI's output line for each `custom_id` answered so far. A retry's answer replaces the failure."""
@@ -111,18 +118,28 @@ class BatchRun:
             for file_id in self._journal.files:
                 self._client.request("DELETE", f"/v1/files/{file_id}", retry_for=0)
 
-    def abandon(self) -> None:
+    def _abandon(self) -> None:
         self.cancel()
         self.finish(keep_for_retry=False)
 
-    def _open_journal(self, fingerprint: str, restart: bool) -> Journal:
+    def _drop_refused(self, index: int) -> None:
+        """A refused part ends the run. A refused retry leaves the earlier answers within reach."""
+        journal = self._journal
+        if index < len(self._parts):
+            self._abandon()
+            return
+        del journal.batches[index], journal.retried[index - len(self._parts)]
+        journal.run = uuid.uuid4().hex
+        journal.save(self._path)
+
+    def _open_journal(self, fingerprint: str, intent: Intent) -> Journal:
         if earlier := read_journal(self._path):
-            if earlier.fingerprint == fingerprint and not restart:
+            if earlier.fingerprint == fingerprint and intent != "restart":
                 note(f"Picking up the run that {self._path} records.")
                 return earlier
-            if earlier.batches and not earlier.finished and not restart:
+            if intent == "go_back" or (intent == "run" and earlier.batches and not earlier.finished):
                 raise StartError(
-                    f"{self._path} records an unfinished run of other prompts or flags. Repeat that command to pick "
+                    f"{self._path} records a run of other prompts or flags. Repeat that command to pick "
                     "it up, add --restart to cancel it and start anew, or choose another output file."
                 )
             self._cancel(earlier)
@@ -135,7 +152,7 @@ class BatchRun:
             try:
                 self._client.request("POST", f"/v1/batches/{batch_id}/cancel")
             except ApiError as error:
-                if error.status not in (400, 404, 409):  # It has ended or is gone.
+                if error.status != 404:
                     raise
 
     def _post(self, path: str, **options: Any) -> str:

@@ -41,8 +41,8 @@ class Pace:
         return ", ".join(words)
 
 
-def follow(read_counts: Callable[[], Counts]) -> Counts:
-    """A bar on a terminal, and a line now and then in a log."""
+def follow(read_counts: Callable[[], Counts], *, to_the_end: bool) -> Counts:
+    """A bar on a terminal, and a line now and then in a log. At the least, waits until the API has checked the file."""
     pace, pause, next_log = Pace(), 0.05, 0.0
     at_terminal = sys.stderr.isatty()
     columns = BarColumn(), TextColumn("{task.description}")
@@ -55,6 +55,6 @@ def follow(read_counts: Callable[[], Counts]) -> Counts:
             if not at_terminal and (now >= next_log or counts.finished):
                 note(description)
                 next_log = now + _LOG_EVERY_S
-            if counts.finished:
+            if counts.finished or (counts.checked and not to_the_end):
                 return counts
             time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE_S))

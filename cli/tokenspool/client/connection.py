@@ -5,8 +5,8 @@ from typing import Any
 
 import httpx
 
-from tokenspool.addresses import is_loopback
 from tokenspool_shared import __version__
+from tokenspool_shared.loopback import is_loopback
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 

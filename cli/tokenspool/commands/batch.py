@@ -5,12 +5,13 @@ from collections import Counter
 from pathlib import Path
 
 from tokenspool.bulk.answers import read_answer
-from tokenspool.bulk.batch_run import BatchRun
+from tokenspool.bulk.batch_run import BatchRun, Intent
 from tokenspool.bulk.items import FORMATS, guess_format, read_items
 from tokenspool.bulk.journal import journal_path
 from tokenspool.bulk.output import write_answers
 from tokenspool.bulk.parts import MOST_LINES, pack
 from tokenspool.bulk.progress import follow
+from tokenspool.client import Unreachable
 from tokenspool.connect import add_client_flags, connected
 from tokenspool.main import EXIT_FAILED
 from tokenspool.request_flags import add_request_flags, request_shape
@@ -49,9 +50,10 @@ def run(args: argparse.Namespace) -> int:
     _check_output(args, source)
     items = read_items(text, args.format or guess_format(source, text, args.prompt), args.prompt, shape)
     parts = pack(items, args.lines_per_batch)
+    intent: Intent = "restart" if args.restart else "go_back" if args.cancel or args.retry_failed else "run"
 
     with connected(args) as client:
-        batches = BatchRun(client, parts, shape.parameters, journal_path(args.output), restart=args.restart)
+        batches = BatchRun(client, parts, shape.parameters, journal_path(args.output), intent)
         try:
             if args.cancel:
                 batches.cancel()
@@ -59,9 +61,9 @@ def run(args: argparse.Namespace) -> int:
                 batches.start({"completion_window": args.window} | ({"webhook": args.webhook} if args.webhook else {}))
             if args.retry_failed:
                 batches.retry_failed()
-            finished = (batches.counts() if args.detach else follow(batches.counts)).finished
+            finished = follow(batches.counts, to_the_end=not args.detach).finished
             results = batches.results()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Unreachable):
             note("\nThe batch goes on. Repeat the command to pick it up, or add --cancel to stop it.")
             raise
         is_json = shape.schema is not None
