@@ -3,13 +3,16 @@ import logging
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
+from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
 
 from tests.loading.mock_hub import TOKEN
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.engines.download_progress import progress_class
 from tokenspool_worker.engines.sources import fetch_model
 
 SMALL = {"config.json": b"{}", "tokenizer.json": b"{}"}
@@ -242,6 +245,16 @@ def test_progress_joins_the_log_where_that_shows_it(hub, capsys, caplog):
     fetch()
     assert "Downloading org/m model.safetensors: 3 of 3 MB" in caplog.messages
     assert "Downloading" not in capsys.readouterr().err
+
+
+def test_progress_follows_a_xet_download(capsys, caplog):
+    caplog.set_level(logging.WARNING)
+    rates = {"total_bytes_completion_rate": 1.0, "total_transfer_bytes_completion_rate": 1.0}
+    options = {"reconstruction_desc": "", "total": 9_000_000, "log_level": 0, "tqdm_class": progress_class("m")}
+    with XetDownloadProgressReporter(**options) as reporter:
+        counts = {"total_bytes": 9_000_000, "total_bytes_completed": 1, "total_transfer_bytes_completed": 4_000_000}
+        reporter.update_progress(SimpleNamespace(**counts, **rates))
+    assert capsys.readouterr().err == "Downloading m: 0 of 9 MB\nDownloading m: 4 of 9 MB\n"
 
 
 def test_the_light_modules_import_no_torch():

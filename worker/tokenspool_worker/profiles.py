@@ -14,9 +14,8 @@ S = TypeVar("S", bound=ModelSettings)
 
 
 def shipped_profiles() -> dict[str, dict[str, Any]]:
-    profiles: dict[str, dict[str, Any]]
-    profiles = tomllib.loads(files("tokenspool_worker").joinpath("profiles.toml").read_text("utf-8"))["profiles"]
-    return profiles
+    text = files("tokenspool_worker").joinpath("profiles.toml").read_text("utf-8")
+    return dict(tomllib.loads(text)["profiles"])
 
 
 def apply_profile(settings: S) -> S:

@@ -2,35 +2,61 @@
 
 import logging
 import sys
-from typing import Any
+import time
+from typing import Any, Self
 
-from huggingface_hub.utils.tqdm import tqdm
+from huggingface_hub import constants
 
 log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_LINES = 2
 
-def progress_class(label: str) -> type[tqdm] | None:
-    """What to pass as `tqdm_class`. On a terminal it is None, for the library's own bar."""
-    if sys.stderr.isatty():
+
+def progress_class(label: str) -> Any:
+    """What to pass as `tqdm_class`. It is None where the library's own bar, or its silence, is right."""
+    if sys.stderr.isatty() or constants.HF_HUB_DISABLE_PROGRESS_BARS:
         return None
 
-    class Lines(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            self._reported: int | None = None
-            super().__init__(*args, **options | {"disable": False, "mininterval": 2, "miniters": 1, "position": 0})
+    class Lines:
+        """The part of tqdm that a download calls. Unlike the Hub's subclass, no library can switch it off."""
 
-        def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-            if (self.total or 0) >= 2**20 and self.n != self._reported:
-                self._reported = self.n
-                _report(f"Downloading {label}: {self.n / 1e6:,.0f} of {self.total / 1e6:,.0f} MB")
-            return False
+        def __init__(self, *, total: int | None = None, initial: int = 0, **style: Any) -> None:
+            self.total, self.n = total, initial
+            self._received = initial
+            self._shown: int | None = None
+            self._due = 0.0
+            self.refresh()
+
+        def __enter__(self) -> Self:
+            return self
+
+        def __exit__(self, *error: object) -> None:
+            self.close()
+
+        def update(self, written: int = 1) -> None:
+            self.n += written
+            self.refresh()
+
+        def update_transfer(self, received: int = 1) -> None:
+            """Xet storage writes in large bursts, well after the bytes arrive."""
+            self._received += received
+            self.refresh()
+
+        def set_postfix_str(self, text: str, refresh: bool = False) -> None:
+            """The rate is not shown."""
+
+        set_transfer_postfix_str = set_postfix_str
+
+        def refresh(self) -> None:
+            total = self.total or 0
+            done = min(max(self.n, self._received), total)
+            if total >= 2**20 and done != self._shown and time.monotonic() >= self._due:
+                self._shown, self._due = done, time.monotonic() + _SECONDS_BETWEEN_LINES
+                _report(f"Downloading {label}: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB")
 
         def close(self) -> None:
-            if not self.disable:
-                self.display()
-                # The base class ends a bar that it leaves on screen with an empty line.
-                self.leave = False
-            super().close()
+            self._due = 0
+            self.refresh()
 
     return Lines
 

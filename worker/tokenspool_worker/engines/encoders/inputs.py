@@ -37,7 +37,7 @@ class TextSplitter:
 
     def frame(self, texts: int) -> "Frame":
         """Learn from a sample where the special tokens go around one text or a pair."""
-        sample = self._backend.encode(*["a"] * texts)
+        sample = self._backend.encode("a", "a" if texts == 2 else None)
         runs = groupby(zip(sample.sequence_ids, sample.type_ids, sample.ids, strict=True), lambda token: token[:2])
         return Frame([(text, type_id, [token[2] for token in run]) for (text, type_id), run in runs], self._has_types)
 

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from tokenspool_shared.errors import StartError
@@ -18,7 +17,7 @@ from tokenspool_worker.engines.transformers.loading.quantization import require_
 
 def check_checkpoint(source: Source, settings: ModelSettings, plan: LoadPlan) -> None:
     stored = {} if source.gguf_file else read_json_object(source.folder / "config.json")
-    if "auto_map" in stored and stored.get("model_type") not in CONFIG_MAPPING_NAMES and not settings.trust_remote_code:
+    if "auto_map" in stored and stored.get("model_type") not in CONFIG_MAPPING and not settings.trust_remote_code:
         raise StartError(
             f"The model {source.name!r} runs Python code of its own. Read it, then allow it with --trust-remote-code."
         )

@@ -92,7 +92,7 @@ def load_packed(
     if (source.folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(source.folder)
     torch.nn.Module.to(model, device)
-    model.hf_quantizer = _PackedQuantizer(QuantizationConfigMixin(QuantizationMethod(packing.method)))
+    vars(model)["hf_quantizer"] = _PackedQuantizer(QuantizationConfigMixin(QuantizationMethod(packing.method)))
     return model
 
 

@@ -57,7 +57,8 @@ def load_pretrained(
             quantize_with_hqq(model, quantization.bits, plan.options.group_size, plan.device)
     if quantization:
         _check_quantized(model, quantization, source)
-    return model.eval()
+    model.eval()
+    return model
 
 
 def quantization_name(model: PreTrainedModel, settings: ModelSettings) -> str | None:
