@@ -1,0 +1,115 @@
+"""Files and batches as their owner sees them, in OpenAI's spelling."""
+
+from collections.abc import AsyncIterator
+from typing import Generic, Literal, Self, TypeVar
+
+import orjson
+from pydantic import Field
+
+from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.jobs import Delivery
+from tokenspool_shared.store.batch_records import BatchError, BatchRecord, BatchStatus
+from tokenspool_shared.store.files import FileRecord
+
+
+class File(Frozen):
+    id: str
+    object: Literal["file"] = "file"
+    bytes: int
+    created_at: int
+    expires_at: int
+    filename: str
+    purpose: str
+    status: Literal["processed"] = "processed"
+
+
+class RequestCounts(Frozen):
+    total: int
+    completed: int
+    failed: int
+
+
+class BatchErrors(Frozen):
+    object: Literal["list"] = "list"
+    data: list[BatchError]
+
+
+class BatchUsage(Frozen):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class Batch(Frozen):
+    id: str
+    object: Literal["batch"] = "batch"
+    endpoint: str
+    model: str | None = Field(description="Set where all lines have the same model.")
+    status: BatchStatus
+    errors: BatchErrors | None
+    input_file_id: str
+    output_file_id: str | None
+    error_file_id: str | None
+    completion_window: str
+    created_at: int
+    in_progress_at: int | None
+    expires_at: int
+    finalizing_at: int | None
+    completed_at: int | None
+    failed_at: int | None
+    expired_at: int | None
+    cancelling_at: int | None
+    cancelled_at: int | None
+    request_counts: RequestCounts
+    usage: BatchUsage
+    metadata: dict[str, str]
+    retry_of: str | None = Field(description="The batch whose failed lines this one runs again.")
+    webhook: Delivery | None
+
+
+Item = TypeVar("Item", bound=File | Batch)
+
+
+class Page(Frozen, Generic[Item]):
+    object: Literal["list"] = "list"
+    data: list[Item]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+    @classmethod
+    async def of(cls, items: AsyncIterator[Item], limit: int) -> Self:
+        data: list[Item] = []
+        while len(data) < limit and (item := await anext(items, None)):
+            data.append(item)
+        first, last = (data[0].id, data[-1].id) if data else (None, None)
+        return cls(data=data, first_id=first, last_id=last, has_more=await anext(items, None) is not None)
+
+
+def _fields(record: FileRecord | BatchRecord) -> dict[str, object]:
+    """OpenAI's times are whole seconds."""
+    return {name: int(value) if name.endswith("_at") and value else value for name, value in record}
+
+
+def file_view(record: FileRecord) -> File:
+    return File.model_validate(_fields(record))
+
+
+def batch_view(record: BatchRecord) -> Batch:
+    derived = {
+        "model": record.models[0] if len(record.models) == 1 else None,
+        "errors": BatchErrors(data=record.errors) if record.errors else None,
+        "request_counts": RequestCounts(total=record.total or 0, completed=record.completed, failed=record.failed),
+        "usage": BatchUsage(
+            input_tokens=record.prompt_tokens,
+            input_tokens_details={"cached_tokens": record.cached_tokens},
+            output_tokens=record.completion_tokens,
+            output_tokens_details={"reasoning_tokens": 0},
+            total_tokens=record.prompt_tokens + record.completion_tokens,
+        ),
+        "metadata": orjson.loads(record.metadata_json),
+        "webhook": record.delivery or (Delivery(url=record.webhook) if record.webhook else None),
+    }
+    return Batch.model_validate(_fields(record) | derived)
