@@ -1,7 +1,6 @@
 -- A model's line is ordered by priority, then by turn. A job leaves it only for a live worker with room, and gets
 -- its Celery message in the same step, so no message ever waits behind a busy worker.
 
-local BAND = 2 ^ 44
 local RANK = {high = 0, normal = 1, batch = 2}
 local AFFINITY_S = 900
 
@@ -9,12 +8,7 @@ local AFFINITY_S = 900
 local function join_line(job, lane)
   local turns, own = key('turns', job.model), job.priority .. ':' .. lane
   local last = call('HMGET', turns, job.priority, own)
-  if not last[1] then
-    local floor = RANK[job.priority] * BAND
-    local head = call('ZRANGEBYSCORE', key('line', job.model), floor, '(' .. string.format('%d', floor + BAND),
-      'WITHSCORES', 'LIMIT', 0, 1)
-    last[1] = head[2] and head[2] - floor or 0
-  end
+  last[1] = last[1] or first_turn(job.model, RANK[job.priority] * BAND) or 0
   local turn = math.max(tonumber(last[1]), tonumber(last[2] or 0)) + 1
   call('HSET', turns, job.priority, last[1], own, turn)
   job.place = RANK[job.priority] * BAND + turn

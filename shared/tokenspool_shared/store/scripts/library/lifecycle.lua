@@ -3,6 +3,8 @@
 
 local STRIKES = 3
 local TOMBSTONE_S = 60
+-- A place in a line is its priority's rank times this, plus its turn.
+local BAND = 2 ^ 44
 
 local function set_status(job, status)
   if not job.batch then
@@ -48,6 +50,21 @@ local function unhold(job)
   call('HDEL', key('job', job.id), 'holder', 'claim')
   clear_suspicion(job)
   job.holder, job.claim = nil, nil
+end
+
+local function first_turn(model, floor)
+  local head = call('ZRANGEBYSCORE', key('line', model), floor, floor + BAND - 1, 'WITHSCORES', 'LIMIT', 0, 1)
+  return head[2] and head[2] - floor
+end
+
+-- Turns start again whenever a line empties, so a job's old turn may now lie behind jobs that came after it.
+local function rejoin_line(job)
+  local turn = job.place % BAND
+  local floor = job.place - turn
+  local first = first_turn(job.model, floor)
+  if first then turn = math.max(0, math.min(turn, first - 1)) end
+  call('HSET', key('job', job.id), 'place', floor + turn)
+  call('ZADD', key('line', job.model), floor + turn, job.id)
 end
 
 local function leave_line(job)
@@ -126,7 +143,7 @@ local function erase(job)
   call('EXPIRE', key('job', job.id), TOMBSTONE_S)
 end
 
--- Takes a job from its worker and gives it back its old place in the line. Only a crash is a strike.
+-- Takes a job from its worker and puts it at the front of its priority. Only a crash is a strike.
 local function release(job, crashed)
   local was_running = job.status == 'running'
   if was_running and crashed then
@@ -138,7 +155,7 @@ local function release(job, crashed)
   end
   nudge(job.holder)
   unhold(job)
-  call('ZADD', key('line', job.model), job.place, job.id)
+  rejoin_line(job)
   if was_running then
     set_status(job, 'queued')
     note(job, crashed and 'failed_over' or 'handed_over')
