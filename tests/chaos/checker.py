@@ -1,0 +1,61 @@
+"""Judges a run by what its clients saw, and by what is left in Redis."""
+
+from collections import Counter
+
+from tests.support.scripted_engine import expected_text
+from tests.support.stack import text_of
+
+
+def check_job(witness):
+    yield from witness.complaints
+    for reading in witness.readings:
+        yield from _check_reading(witness.errand, reading.events)
+    if any(reading.events != witness.readings[0].events for reading in witness.readings):
+        yield "its readers saw different events"
+
+
+def _check_reading(errand, events):
+    if [event.type for event in events if event.type in ("done", "error")] != ["done"] or events[-1].type != "done":
+        yield f"a stream did not end with one `done`, but with {events[-1:]}"
+        return
+    if [event.id for event in events] != list(range(1, len(events) + 1)):
+        yield "event ids have a gap or a repeat"
+    job, body = events[-1].data, errand.body
+    allowed = {"completed": True, "cancelled": errand.cancel_after, "expired": body.get("timeout")}
+    if not allowed.get(job["status"]):
+        yield f"it ended as {job['status']}: {job['error']}"
+    texts = [text_of(events, choice) for choice in range(body["n"])]
+    for choice, text in enumerate(texts):
+        length = body["max_tokens"] if job["status"] == "completed" else min(len(text), body["max_tokens"])
+        if text != (expected := expected_text(body["seed"], length, choice)):
+            yield f"wrong text: {text!r} for {expected!r}"
+    if job["text"] != texts[0] or (job["result"] and [each["text"] for each in job["result"]["choices"]] != texts):
+        yield "wrong text: the finished job differs from its stream"
+    if job["usage"]["completion_tokens"] != sum(map(len, texts)):
+        yield f"usage counts {job['usage']['completion_tokens']} tokens for {sum(map(len, texts))}"
+
+
+def finished_jobs(witnesses):
+    endings = [
+        witness.readings[0].events[-1] for witness in witnesses if witness.readings and witness.readings[0].ended
+    ]
+    return [event.data for event in endings if event.type == "done"]
+
+
+def check_totals(witnesses, client):
+    """The store counts every ending and every token as it happens, so a job made or ended twice shows here."""
+    seen = Counter()
+    for job in finished_jobs(witnesses):
+        seen[f"jobs\t{job['status']}\tscripted"] += 1
+        seen["tokens\tcompletion\tscripted"] += job["usage"]["completion_tokens"]
+    for name, total in client.hgetall("tokenspool:metrics").items():
+        if name.startswith(("jobs\t", "tokens\tcompletion")) and float(total) != seen[name]:
+            yield f"the store counted {total} of {name!r}, and clients saw {seen[name]}"
+
+
+def check_processes(processes):
+    for process in processes:
+        if not process.alive:
+            yield f"{process.log_path.name}: exited by itself"
+        if "Traceback" in process.log:
+            yield f"{process.log_path.name}: logged a traceback"

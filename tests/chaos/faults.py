@@ -1,0 +1,101 @@
+"""The faults. Each returns once its victim is back, and faults of different lanes overlap."""
+
+import json
+import signal
+import time
+from contextlib import suppress
+
+import redis
+
+from tokenspool_shared.store.claims import TASK_NAME, queue_name
+
+# Each fault's lane and weight.
+KINDS = {
+    "kill_worker": ("workers", 4),
+    "freeze_worker": ("workers", 2),
+    "stop_worker": ("workers", 2),
+    "kill_api": ("apis", 2),
+    "freeze_api": ("apis", 1),
+    "stop_api": ("apis", 1),
+    "kill_redis": ("redis", 2),
+    "freeze_redis": ("redis", 1),
+    "drop_connections": ("redis", 2),
+    "repeat_messages": ("redis", 2),
+}
+
+
+def draw_schedule(count, kinds, random):
+    """Pairs of a fault and a number that picks its victim. Every kind comes once before any comes twice."""
+    names = [*kinds, *random.choices(kinds, [KINDS[kind][1] for kind in kinds], k=count)][:count]
+    random.shuffle(names)
+    return [(name, random.randrange(1000)) for name in names]
+
+
+class Faults:
+    def __init__(self, server, apis, workers, lease):
+        self._server = server
+        self._apis = apis
+        self._workers = workers
+        self._lease = lease
+        self.complaints = []
+
+    def kill_worker(self, pick):
+        self._restart(self._workers, pick, signal.SIGKILL)
+
+    def stop_worker(self, pick):
+        self._restart(self._workers, pick, signal.SIGTERM)
+
+    def freeze_worker(self, pick):
+        _freeze(self._workers[pick % len(self._workers)], self._lease + 1)
+
+    def kill_api(self, pick):
+        self._restart(self._apis, pick, signal.SIGKILL)
+
+    def stop_api(self, pick):
+        self._restart(self._apis, pick, signal.SIGTERM)
+
+    def freeze_api(self, pick):
+        _freeze(self._apis[pick % len(self._apis)], 1)
+
+    def kill_redis(self, _):
+        self._server.kill()
+        self._server.start()
+
+    def freeze_redis(self, _):
+        """For longer than a call waits, so that calls are repeated after they have taken effect."""
+        _freeze(self._server, 2.5)
+
+    def drop_connections(self, _):
+        for kind in ("normal", "pubsub"):
+            self._server.client.client_kill_filter(_type=kind, skipme=True)
+
+    def repeat_messages(self, _):
+        """Every worker gets a message for every job that any worker holds."""
+        client = self._server.client
+        with suppress(redis.ConnectionError):
+            for queue in map(queue_name, client.smembers("tokenspool:ready:scripted")):
+                messages = [_message(job_id, queue) for job_id in client.smembers("tokenspool:held:scripted")]
+                if messages:
+                    client.pipeline().lpush(queue, *messages).expire(queue, 60).execute()
+
+    def _restart(self, processes, pick, number):
+        process = processes[pick % len(processes)]
+        if not process.alive:
+            self.complaints.append(f"{process.log_path.name}: exited by itself")
+        process.signal(number)
+        if (status := process.wait()) and number == signal.SIGTERM:
+            self.complaints.append(f"{process.log_path.name}: exited with {status} on SIGTERM")
+        process.start()
+        process.wait_ready()
+
+
+def _freeze(process, seconds):
+    process.signal(signal.SIGSTOP)
+    time.sleep(seconds)
+    process.signal(signal.SIGCONT)
+
+
+def _message(job_id, queue):
+    properties = {"delivery_tag": f"{job_id}.{time.time()}", "delivery_info": {"exchange": "", "routing_key": queue}}
+    message = {"body": "[[],{},{}]", "headers": {"task": TASK_NAME, "id": job_id}, "properties": properties}
+    return json.dumps(message | {"content-type": "application/json", "content-encoding": "utf-8"})

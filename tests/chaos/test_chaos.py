@@ -1,0 +1,16 @@
+from tests.chaos.faults import KINDS
+from tests.chaos.run import run_chaos
+
+
+def test_a_short_run_with_every_kind_of_fault_has_no_violation(tmp_path):
+    report = run_chaos(tmp_path, jobs=550, faults=len(KINDS), seed=1)
+    assert not report.violations, report.summary()
+    assert {blow.kind for blow in report.blows} == set(KINDS)
+    assert report.steps["failed_over"]
+    assert report.steps["handed_over"]
+
+
+def test_the_checker_fails_when_the_fence_is_taken_out(tmp_path):
+    engine = "tests.chaos.unfenced_engine:load"
+    report = run_chaos(tmp_path, jobs=240, faults=2, seed=1, kinds=["freeze_worker"], engine=engine, lease=1.5)
+    assert any("wrong text" in violation for violation in report.violations), report.summary()
