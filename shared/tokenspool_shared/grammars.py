@@ -17,6 +17,10 @@ _HOLDS_SCHEMA = ("items", "additionalProperties", "additionalItems")
 _HOLDS_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "anyOf", "allOf", "oneOf", "prefixItems")
 _MOST_SUSPECTS = 2000
 _LONGEST_CAUSE = 300
+# llguidance's time grows with the square of an object's properties.
+_MOST_OBJECTS = 5000
+# llguidance recurses through references, and a chain of some thousand levels overflows the stack, killing the process.
+_DEEPEST_EXPANSION = 1500
 
 
 def llguidance_grammar(grammar: Grammar) -> str:
@@ -36,11 +40,34 @@ def check_grammar(grammar: Grammar, param: str) -> None:
         raise _refusal(param, "it must be exactly one of a JSON schema, a regex and a list of choices")
     if grammar.choice == []:
         raise _refusal(param, "the list of choices is empty")
+    if grammar.json_schema and (excess := _excess(grammar.json_schema)):
+        raise _refusal(param, excess)
     fault = _fault(grammar)
     if fault is None:
         return
     place = _locate(grammar.json_schema, fault) if grammar.json_schema else None
     raise _refusal(param, f"{place}: {_plainly(fault)}" if place else _plainly(fault))
+
+
+def _excess(schema: dict[str, Any]) -> str | None:
+    """A walk follows each reference at most once, so the sum of their depths bounds how deep it can go."""
+    objects, depths = 0, dict[tuple[int, str], int]()
+    pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
+    while pending:
+        node, depth, scope = pending.pop()
+        if isinstance(node, dict):
+            objects += 1
+            if objects > _MOST_OBJECTS:
+                return f"the schema has more than {_MOST_OBJECTS} subschemas"
+            # Under an id of its own, the same reference means another place.
+            scope = objects if isinstance(node.get("$id", node.get("id")), str) else scope
+            if isinstance(target := node.get("$ref"), str):
+                depths[scope, target] = max(depth, depths.get((scope, target), 0))
+        children = node.values() if isinstance(node, dict) else node
+        pending += [(child, depth + 1, scope) for child in children if isinstance(child, dict | list)]
+    if sum(depths.values()) > _DEEPEST_EXPANSION:
+        return f"`$ref` names {len(depths)} places, which could nest more than {_DEEPEST_EXPANSION} levels deep"
+    return None
 
 
 def _fault(grammar: Grammar) -> str | None:

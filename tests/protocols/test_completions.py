@@ -4,6 +4,8 @@ from tests.protocols.clients import MODEL, post, say, streamed
 from tests.support.scripted_engine import expected_text
 
 ROUTE = "/v1/completions"
+# The `openai` package marks the whole route as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
 def test_the_route_stops_at_16_tokens_and_a_job_runs_to_its_end(client, scripted):

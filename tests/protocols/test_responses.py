@@ -43,8 +43,9 @@ def test_only_a_stored_response_can_be_found(client, scripted):
     for response_id in (respond(client, say("a"), store=False).id, scripted.run()["id"], "resp_0", "x"):
         with pytest.raises(openai.NotFoundError):
             client.responses.retrieve(response_id)
-        with pytest.raises(openai.NotFoundError, match="previous_response_id"):
+        with pytest.raises(openai.NotFoundError) as caught:
             respond(client, "go", previous_response_id=response_id)
+        assert caught.value.param == "previous_response_id"
 
 
 def test_an_answer_cut_by_the_limit_is_incomplete(client):

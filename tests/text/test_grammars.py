@@ -1,5 +1,6 @@
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from jsonschema import validate
@@ -24,6 +25,22 @@ class Bytes:
 def matcher_for(grammar):
     check_grammar(grammar, "format")
     return LLMatcher(LLTokenizer(TokenizerWrapper(Bytes())), llguidance_grammar(grammar), log_level=0)
+
+
+def chain(links, nesting):
+    definitions = {str(links): {"type": "null"}}
+    for link in range(links):
+        schema = {"$ref": f"#/$defs/{link + 1}"}
+        for _ in range(nesting):
+            schema = {"additionalProperties": schema}
+        definitions[str(link)] = schema
+    return {"$defs": definitions, "$ref": "#/$defs/0"}
+
+
+@pytest.mark.parametrize(("links", "nesting"), [(499, 0), (374, 1), (24, 58)])
+def test_the_deepest_schemas_that_pass_compile_on_a_threads_stack(links, nesting):
+    with ThreadPoolExecutor(1) as pool:
+        assert not pool.submit(matcher_for, Grammar(json_schema=chain(links, nesting))).result().is_error()
 
 
 def accepts(grammar, text):
@@ -58,6 +75,9 @@ def test_a_grammar_admits_just_its_texts_and_no_padding(fields, allowed, barred)
         ({"json_schema": {"enum": []}}, "`enum` at #: "),
         ({"json_schema": {"type": "integer", "minimum": 5, "maximum": 1}}, "minimum (5)"),
         ({"json_schema": {"oneOf": [{"type": "object"}, {"required": ["a"]}]}}, "Use `anyOf`"),
+        ({"json_schema": chain(5000 - 3, nesting=0)}, "`$ref` names"),
+        ({"json_schema": chain(80, nesting=58)}, "`$ref` names"),
+        ({"json_schema": {"properties": {str(name): {} for name in range(5000)}}}, "5000 subschemas"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"choice": []}, "empty"),
         ({}, "exactly one"),

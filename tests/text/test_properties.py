@@ -11,6 +11,7 @@ from tests.text.tool_templates import TEMPLATES, TOOLS
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 CROWDED = "ab é😀\n"
+COUNTS = {"tokens", "reasoning_tokens"}
 FRAGMENTS = [
     *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<think>", "</think>", "<", "weather"),
     *('{"name": "weather", "arguments": {"city": "x"}}', '{"name": "weather", ', '"arguments": ', '"name"', "{}"),
@@ -78,7 +79,7 @@ def test_malformed_calls_and_thoughts_read_alike_however_they_are_cut(tool_forma
     job = make_job(PieceTokenizer(template=TEMPLATES[tool_format]), tools=TOOLS)
     log, choice = job.run(job.tokenizer.ids(*cut(data, text.encode())))
     assert_stream_is_choice(log, choice)
-    assert choice.model_dump(exclude={"tokens"}) == job.run(text.encode())[1].model_dump(exclude={"tokens"})
+    assert choice.model_dump(exclude=COUNTS) == job.run(text.encode())[1].model_dump(exclude=COUNTS)
     if not choice.tool_calls and not any(mark in text for mark in ("<think>", "[TOOL_CALLS]", "<|python_tag|>")):
         assert choice.text == text
 
