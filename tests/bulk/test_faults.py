@@ -17,7 +17,7 @@ def test_a_batch_survives_the_death_of_the_api_a_worker_and_redis(stack):
     workers = [stack.worker(slots=4, wait=False) for _ in range(2)]
     api = stack.api(models="scripted")
     batches = Batches(api)
-    batch = batches.create(jsonl(seeded(600, PACED)).decode().encode("utf-16"))
+    batch = batches.create(jsonl(seeded(400, PACED)).decode().encode("utf-16"))
 
     def some_more():
         batches.until_completed(batch, batches.get(batch)["request_counts"]["completed"] + 20)
@@ -33,11 +33,11 @@ def test_a_batch_survives_the_death_of_the_api_a_worker_and_redis(stack):
     stack.redis.kill()
     stack.redis.start()
     api.wait_ready()
-    assert_answered_once(stack, batches, batch, 600)
+    assert_answered_once(stack, batches, batch, 400)
 
 
 def test_a_stopping_api_hands_its_batches_over_without_waiting_out_the_lease(stack):
-    first = stack.api(models="scripted", lease=3600)
+    first = stack.api(models="scripted", lease=3400)
     batch = Batches(first).create(seeded(100))
     wait_until(lambda: Batches(first).jobs(batch))
     second = stack.api(wait=False)

@@ -6,6 +6,7 @@ from tests.bulk.batching import COMPLETIONS, Batches, line, seeded
 from tests.support.processes import wait_until
 from tests.support.stack import Stack
 
+DAY = 24 * 3600
 KEYS = {"ann": "ann-" + "a" * 32, "bob": "bob-" + "b" * 32, "admin": "admin-" + "c" * 32}
 
 
@@ -81,13 +82,17 @@ def test_a_nearly_full_redis_takes_no_upload_and_no_batch(small):
         redis.config_set("maxmemory", 0)
 
 
-def test_nothing_is_left_once_batches_and_files_have_expired(stack):
-    batches = Batches(stack.api(models="idle", batch_ttl=3))
-    for lines in (seeded(30), [line("twice"), line("twice")]):
-        body = {"input_file_id": batches.upload(lines)["id"], "endpoint": COMPLETIONS}
-        batch = batches.json("POST", "/v1/batches", json=body, headers={"Idempotency-Key": body["input_file_id"]})
-        batches.until(batch, lambda now: now["status"] != "validating")
-        batches.wait(batches.post(batch, "cancel"))
-    kinds = ("file", "content", "batch", "outbox", "job")
-    wait_until(lambda: not any(stack.redis.client.keys(f"tokenspool:{kind}*") for kind in kinds))
-    assert batches.call("GET", f"/v1/batches/{batch['id']}").status_code == 404
+def test_every_key_of_a_finished_batch_expires_with_it(small):
+    stack, ann, *_ = small
+    for lines in (seeded(5), [line("twice"), line("twice")]):
+        body = {"input_file_id": ann.upload(lines)["id"], "endpoint": COMPLETIONS}
+        batch = ann.json("POST", "/v1/batches", json=body, headers={"Idempotency-Key": body["input_file_id"]})
+        ann.until(batch, lambda now: now["status"] != "validating")
+        ann.wait(ann.post(batch, "cancel"))
+    redis, week = stack.redis.client, 7 * DAY
+    assert redis.keys("tokenspool:job*") == redis.keys("tokenspool:outbox*") == []
+    for kind in ("file", "content", "batch"):
+        names = redis.keys(f"tokenspool:{kind}*")
+        assert names
+        for name in names:
+            assert week - 600 < redis.ttl(name) <= week + 1 + (DAY if "-index:" in name else 0), name

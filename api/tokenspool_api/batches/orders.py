@@ -86,7 +86,7 @@ class Orders:
     def _order(self, base: dict[str, Any], body: RetryBody, caller: Caller, idempotency_key: str | None) -> BatchOrder:
         if body.webhook is not None:
             check_webhook(body.webhook, self._settings)
-        given = {
+        given: dict[str, Any] = {
             "completion_window": body.completion_window,
             "metadata_json": None if body.metadata is None else orjson.dumps(body.metadata).decode(),
             "webhook": body.webhook,

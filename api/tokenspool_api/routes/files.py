@@ -57,13 +57,11 @@ async def upload_file(request: Request) -> File:
     upload = Upload(services.database, settings.max_redis_fill)
     try:
         form = await receive_upload(request, upload, settings.max_file_bytes)
-        record = await upload.add(
-            caller_of(request).owner, form.filename, form.purpose, settings.batch_ttl, form.lifetime
-        )
     except BaseException:
         services.housekeeping.errand("discard upload", upload.discard)
         raise
-    return file_view(record)
+    owner = caller_of(request).owner
+    return file_view(await upload.add(owner, form.filename, form.purpose, settings.batch_ttl, form.lifetime))
 
 
 @router.get("/v1/files")

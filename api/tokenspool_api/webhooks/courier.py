@@ -7,13 +7,13 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tokenspool_api.batches.views import batch_view
+from tokenspool_api.batches.views import Batch, batch_view
 from tokenspool_api.job_views import job_view
 from tokenspool_api.services import Services
 from tokenspool_api.webhooks.sender import Failure, Sender
 from tokenspool_api.webhooks.signing import owner_key, signed_headers
 from tokenspool_api.webhooks.target import OUTBOX
-from tokenspool_shared.jobs import Delivery
+from tokenspool_shared.jobs import Delivery, Job
 from tokenspool_shared.store.batches import ID_PREFIX, BatchStore
 from tokenspool_shared.store.database import StoreUnavailable
 from tokenspool_shared.store.webhooks import WebhookStore
@@ -30,6 +30,11 @@ class _Parcel:
     owner: str
     delivery: Delivery
     body: bytes
+
+
+def _pack(owner: str, view: Job | Batch) -> _Parcel | None:
+    """The body leaves out the delivery's own state, so that every attempt sends the same bytes."""
+    return _Parcel(owner, view.webhook, view.model_dump_json(exclude={"webhook"}).encode()) if view.webhook else None
 
 
 class Courier:
@@ -85,17 +90,11 @@ class Courier:
         return await self._settle(subject_id, parcel.delivery, failure)
 
     async def _parcel(self, subject_id: str) -> _Parcel | None:
-        """The body leaves out the delivery's own state, so that every attempt sends the same bytes."""
         if subject_id.startswith(ID_PREFIX):
             batch = await BatchStore(self._services.database).read(subject_id, None)
-            found = batch and (batch.owner, batch_view(batch))
-        else:
-            job = await self._services.jobs.read(subject_id)
-            found = job and (job.owner, job_view(job))
-        if not found:
-            return None
-        owner, view = found
-        return view.webhook and _Parcel(owner, view.webhook, view.model_dump_json(exclude={"webhook"}).encode())
+            return _pack(batch.owner, batch_view(batch)) if batch else None
+        job = await self._services.jobs.read(subject_id)
+        return _pack(job.owner, job_view(job)) if job else None
 
     async def _settle(self, subject_id: str, before: Delivery, failure: Failure | None) -> None:
         backoff, attempts, retry_in = self._settings.webhook_backoff, before.attempts + 1, None
