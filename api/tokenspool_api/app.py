@@ -56,6 +56,7 @@ def create_app(settings: ApiSettings) -> FastAPI:
         lifespan=_lifespan,
         responses={"default": {"model": ErrorReply, "description": "An error."}},
         redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
     )
     app.state.services = services = Services(settings)
     services.request_counts.learn(app.routes)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
@@ -10,8 +11,15 @@ from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.logs import LogSettings
 
 _BUILT_IN = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime", "color_message", "data"}
+_OURS = ("tokenspool", "tokenspool_api", "tokenspool_shared", "tokenspool_worker")
 # These libraries log each request or task at INFO, with URLs that may hold tokens.
 _CHATTY = ("celery", "kombu", "httpx", "httpcore", "urllib3", "uvicorn.access")
+# Nothing of ours logs these, but a library's message or traceback may quote a URL or a header.
+_SECRET = re.compile(r"([?&]token=|\bBearer (?=[\w.~+/-]{8})|\btsk_|://[^/\s:@]*:(?=[^/\s@]+@))[\w.~+/%=-]+")
+
+
+def _redacted(text: str) -> str:
+    return _SECRET.sub(r"\1***", text)
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:
@@ -28,11 +36,14 @@ class JsonFormatter(logging.Formatter):
         }
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(_fields(record) | entry, default=str)
+        return _redacted(json.dumps(_fields(record) | entry, default=str))
 
 
 class TextFormatter(logging.Formatter):
     """Control characters are escaped, so that no value can forge a line or drive the terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return _redacted(super().format(record))
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = "".join(f" {key}={value}" for key, value in _fields(record).items())
@@ -52,6 +63,10 @@ def configure_logging(settings: LogSettings) -> None:
         except OSError as error:
             raise StartError(f"Cannot write log_file {settings.log_file}: {error.strerror}.") from error
         handlers[1].setFormatter(JsonFormatter())
-    logging.basicConfig(level=settings.log_level.upper(), handlers=handlers, force=True)
+    level = logging.getLevelNamesMapping()[settings.log_level.upper()]
+    # At DEBUG, libraries log whole commands and bodies, which hold prompts.
+    logging.basicConfig(level=max(level, logging.INFO), handlers=handlers, force=True)
+    for name in _OURS:
+        logging.getLogger(name).setLevel(level)
     for name in _CHATTY:
-        logging.getLogger(name).setLevel(logging.WARNING)
+        logging.getLogger(name).setLevel(max(level, logging.WARNING))

@@ -17,6 +17,12 @@ def _optional(read: Callable[[Any], Any], handle: Any) -> Any:
         return None
 
 
+def _is_among(visible: str, index: int, uuid: str) -> bool:
+    """CUDA takes an index, or the beginning of a UUID."""
+    names = visible.replace(" ", "").split(",")
+    return str(index) in names or any(name.startswith("GPU-") and uuid.startswith(name) for name in names)
+
+
 class Gpus:
     """The cards that this process may use. Without a driver there are none."""
 
@@ -29,8 +35,7 @@ class Gpus:
             return
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         for index, handle in enumerate(handles):
-            names = {str(index), _optional(pynvml.nvmlDeviceGetUUID, handle)}
-            if visible is None or names & set(visible.replace(" ", "").split(",")):
+            if visible is None or _is_among(visible, index, _optional(pynvml.nvmlDeviceGetUUID, handle) or ""):
                 self._handles[index] = handle
 
     def read(self) -> list[Gpu]:

@@ -1,10 +1,13 @@
 """The models and the workers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, Request
 
+from tokenspool_api.catalog import Catalog
 from tokenspool_api.services import services_of
+from tokenspool_shared.models import Alias
 from tokenspool_shared.store.fleet import KnownModel
 from tokenspool_shared.workers import WorkerReport
 
@@ -25,18 +28,31 @@ def _model_view(model: KnownModel) -> dict[str, Any]:
     }
 
 
+def _alias_view(name: str, alias: Alias, models: Sequence[KnownModel]) -> dict[str, Any]:
+    """The counts are those of its models together, and the context is the least of theirs."""
+    serving = [model for model in models if alias.models.get(model.name)]
+    info = min((model.info for model in serving if model.info), key=lambda info: info.context, default=None)
+    counts = (sum(getattr(model, count) for model in serving) for count in ("workers", "queued", "running"))
+    return _model_view(KnownModel(name, info, *counts)) | {"alias_of": alias.models}
+
+
+async def _views(catalog: Catalog) -> dict[str, dict[str, Any]]:
+    models = await catalog.models()
+    aliases = {name: _alias_view(name, alias, models) for name, alias in catalog.aliases.items()}
+    return {model.name: _model_view(model) for model in models} | aliases
+
+
 @router.get("/v1/models")
 async def list_models(request: Request) -> dict[str, Any]:
-    """Every known model, with how many workers are ready for it."""
-    return {"object": "list", "data": [_model_view(model) for model in await services_of(request).catalog.models()]}
+    """Every known model and alias, with how many workers are ready for it."""
+    return {"object": "list", "data": list((await _views(services_of(request).catalog)).values())}
 
 
 @router.get("/v1/models/{model:path}")
 async def get_model(request: Request, model: str) -> dict[str, Any]:
     catalog = services_of(request).catalog
-    for known in await catalog.models():
-        if known.name == model:
-            return _model_view(known)
+    if view := (await _views(catalog)).get(model):
+        return view
     raise catalog.not_found(model)
 
 

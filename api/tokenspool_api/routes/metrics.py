@@ -1,7 +1,6 @@
 """The fleet's figures, for Prometheus and for the console."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import generate_latest
@@ -9,7 +8,6 @@ from prometheus_client import generate_latest
 from tokenspool_api.metrics.exposition import OUTCOMES, FleetMetrics
 from tokenspool_api.services import services_of
 from tokenspool_shared.frozen import Frozen
-from tokenspool_shared.store.database import StoreFull
 from tokenspool_shared.store.fleet import KnownModel
 from tokenspool_shared.store.totals import Totals
 
@@ -69,8 +67,7 @@ async def get_stats(request: Request) -> Stats:
 async def get_metrics(request: Request) -> Response:
     """For Prometheus. Every API process reports the whole fleet, so take `max` over them and never `sum`."""
     services = services_of(request)
-    with suppress(StoreFull):
-        await services.request_counts.flush()
+    await services.request_counts.flush()
     models, workers = await services.catalog.models(), await services.fleet.workers()
     totals = await services.totals.read([model.name for model in models])
     return Response(generate_latest(FleetMetrics(models, workers, totals)), media_type=_TEXT_FORMAT)

@@ -2,5 +2,6 @@
 
 local last = key('http-lot', args.process)
 if tonumber(call('GET', last) or 0) >= args.lot then return end
+pass_memory_limit()
 call('SET', last, args.lot, 'EX', 3600)
 for field, amount in pairs(args.counts) do call('HINCRBYFLOAT', key('http-metrics'), field, amount) end

@@ -5,5 +5,6 @@ local bucket, cost = key('rate', args.owner), 60 / args.per_minute
 local full_at = math.max(tonumber(call('GET', bucket) or 0), now) + cost
 local wait = full_at - now - 60
 if wait > 1e-4 then return math.ceil(wait) end
+pass_memory_limit()
 call('SET', bucket, string.format('%.6f', full_at), 'EX', 61)
 return 0
