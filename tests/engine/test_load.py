@@ -63,3 +63,8 @@ def test_a_draft_model_with_another_vocabulary_is_refused_before_any_weights_loa
 def test_draft_speculation_needs_a_draft_model():
     with pytest.raises(StartError, match="no `draft_model`"):
         load(ModelSettings(model=MODEL, speculation="draft"))
+
+
+def test_a_context_past_the_models_is_refused():
+    with pytest.raises(StartError, match="is 9000, and the model's is 8192"):
+        load(ModelSettings(model=MODEL, context=9000))

@@ -16,7 +16,7 @@ from tokenspool_worker.engines.transformers.grammar import GrammarCompiler
 from tokenspool_worker.engines.transformers.loading.footprint import weights_bytes
 from tokenspool_worker.engines.transformers.memory import cache_room, return_freed_memory
 from tokenspool_worker.engines.transformers.pages import PagePool
-from tokenspool_worker.engines.transformers.runners.architecture import model_context
+from tokenspool_worker.engines.transformers.runners.architecture import check_context, model_context
 from tokenspool_worker.engines.transformers.runners.choice import RunnerChoice
 from tokenspool_worker.engines.transformers.runners.runner import Runner
 from tokenspool_worker.engines.transformers.scheduler import Scheduler
@@ -29,8 +29,11 @@ log = logging.getLogger(__name__)
 
 # For a model whose config sets no limit.
 _DEFAULT_CONTEXT = 4096
-_CPU_STEP_TOKENS = 256
+_CPU_STEP_MULTIPLICATIONS = 2**37
 _GPU_STEP_TOKENS = 2048
+# First guesses at how many tokens a step can compute for about the price of one.
+_CPU_FREE_TOKENS = 8
+_GPU_FREE_TOKENS = 128
 _CAPABILITIES = frozenset({"logprobs", "prompt_logprobs", "logit_bias", "min_p", "resume_penalties"})
 _GRAMMAR_CAPABILITIES = frozenset({"json_schema", "regex", "choice", "resume_grammar"})
 
@@ -67,39 +70,43 @@ def assemble(
             f"There is no room for a KV cache of {plan.size_bytes // MB} MB. Lower `kv_cache_mb`."
         ) from error
 
-    usual_step = _CPU_STEP_TOKENS if target.info.device == "cpu" else _GPU_STEP_TOKENS
-    step_tokens = settings.step_tokens or max(usual_step, 2 * settings.slots)
+    step_tokens = settings.step_tokens or max(_usual_step_tokens(target.info), 2 * settings.slots)
     pool = PagePool(plan.pages, runner.page_size)
     scheduler = Scheduler(pool, step_tokens=step_tokens, prefix_cache=settings.prefix_cache and runner.paged)
-    free_tokens = usual_step // 32
-    ngrams = NgramProposer() if runner.paged and settings.speculation in ("auto", "ngram") else None
-    drafter = None
-    if draft:
-        drafter = DraftModel(
-            draft.runner,
-            StepCost(free_tokens),
-            context=draft.info.context,
-            vocab_size=vocab_size,
-            step_tokens=step_tokens,
-        )
-    speculator = Speculator(
-        scheduler,
-        StepCost(free_tokens),
-        ngrams,
-        drafter,
-        length=settings.draft_tokens,
-        confidence=settings.draft_confidence,
-    )
+    speculator = _speculator(settings, scheduler, target, draft)
     grammars = GrammarCompiler(tokenizer, vocab_size) if hasattr(tokenizer, "backend_tokenizer") else None
     engine = TransformersEngine(runner, scheduler, speculator, grammars, context=plan.context, vocab_size=vocab_size)
     details = {
         "context": plan.context,
         "cache_bytes": plan.size_bytes,
         "capabilities": _CAPABILITIES | _GRAMMAR_CAPABILITIES if grammars else _CAPABILITIES,
-        "speculation": "+".join(name for name, used in (("ngram", ngrams), ("draft", drafter)) if used) or "off",
+        "speculation": speculator.name,
     }
     log.info("Using the %s kernels, with a KV cache of %d MB.", runner.name, plan.size_bytes // MB)
     return engine, target.info.model_copy(update=details)
+
+
+def _usual_step_tokens(info: ModelInfo) -> int:
+    """A CPU gains nothing from long steps, and a cancel or an urgent job has to wait for the step to end."""
+    if info.device != "cpu":
+        return _GPU_STEP_TOKENS
+    return max(64, min(256, _CPU_STEP_MULTIPLICATIONS // (info.parameters or 1)))
+
+
+def _speculator(settings: ModelSettings, scheduler: Scheduler, target: _Ready, draft: _Ready | None) -> Speculator:
+    free_tokens = _CPU_FREE_TOKENS if target.info.device == "cpu" else _GPU_FREE_TOKENS
+    ngrams = NgramProposer() if target.runner.paged and settings.speculation in ("auto", "ngram") else None
+    model = None
+    if draft:
+        model = DraftModel(
+            draft.runner,
+            StepCost(free_tokens),
+            context=draft.info.context,
+            vocab_size=target.info.vocab_size,
+            step_tokens=max(scheduler.budget, _usual_step_tokens(draft.info)),
+        )
+    length, confidence = settings.draft_tokens, settings.draft_confidence
+    return Speculator(scheduler, StepCost(free_tokens), ngrams, model, length=length, confidence=confidence)
 
 
 def _make_ready(settings: ModelSettings, load_model: LoadModel, longest: int | None = None) -> _Ready:
@@ -109,7 +116,7 @@ def _make_ready(settings: ModelSettings, load_model: LoadModel, longest: int | N
     context = settings.context or own_context or _DEFAULT_CONTEXT
     if longest:
         context = min(longest, own_context or longest)
-    _check_context(config, context)
+    check_context(config, context)
     devices = frozenset(parameter.device for parameter in model.parameters())
     quantizer = getattr(model, "hf_quantizer", None)
     method = quantizer.quantization_config.quant_method if quantizer else None
@@ -148,12 +155,3 @@ def _make_draft_ready(settings: ModelSettings, load_draft: LoadModel, target: _R
     if not draft.runner.paged:
         raise StartError(f"The draft model {settings.draft_model!r} cannot run in batches. Choose another.")
     return draft
-
-
-def _check_context(config: Any, context: int) -> None:
-    limit = model_context(config)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if limit and rope.get("rope_type") in ("linear", "dynamic", "yarn"):
-        limit = max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
-    if limit and context > limit:
-        raise StartError(f"`context` is {context}, and the model's is {limit}. Lower it, or scale the model's RoPE.")

@@ -1,7 +1,8 @@
-"""How much memory the devices have for a KV cache."""
+"""How much memory the devices have for a KV cache, and how to give back what loading took."""
 
 import ctypes
 import gc
+import mmap
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +26,16 @@ def cache_room(devices: Collection[torch.device], weights_bytes: int) -> CacheRo
     # From the total, not from what is free now, so that like machines give a model the same context.
     spare = max(256 * MB, _total_memory() - weights_bytes - _OVERHEAD)
     return CacheRoom(usual=min(spare // 3, _USUAL_ON_CPU), most=spare)
+
+
+def discard(weight: torch.nn.Parameter) -> None:
+    """Empty a weight that has been repacked."""
+    # A tensor in a mapped checkpoint frees nothing while any other lives, so its pages are given back by hand.
+    start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0 and weight.is_contiguous() and not weight.untyped_storage().resizable():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    weight.data = weight.new_empty(0)
 
 
 def return_freed_memory() -> None:

@@ -49,6 +49,22 @@ INLINE void load_weights(const weight *from, vec *first, vec *second) {
 #endif
 }
 
+// Fills zeroed panels, given where each output's weights are, or NULL for padding.
+void pack(weight *panels, const weight *const *outputs, int panel_count, int inputs) {
+    const int block = 32;
+    for (int panel = 0; panel < panel_count; panel++, panels += (int64_t)inputs * PANEL, outputs += PANEL)
+        for (int first = 0; first < inputs; first += block)
+            for (int output = 0; output < PANEL; output++) {
+#if defined(BFLOAT16)
+                weight *to = panels + output % LANES * 2 + output / LANES;
+#else
+                weight *to = panels + output;
+#endif
+                const weight *from = outputs[output];
+                if (from) for (int k = first; k < MIN(inputs, first + block); k++) to[k * PANEL] = from[k];
+            }
+}
+
 INLINE const weight *panel_of(const Matrix *matrix, int panel) {
     return matrix->panels + (int64_t)panel * matrix->inputs * PANEL;
 }

@@ -26,7 +26,7 @@ class NativeRunner:
         self._library = library
         self._vocab_size = model.lm_head.out_features
         itemsize = model.dtype.itemsize
-        self._weights: PackedWeights | None = PackedWeights(model, library.lanes())
+        self._weights: PackedWeights | None = PackedWeights(model, library)
         shape = self._weights.struct
         self.token_bytes: int = 2 * shape.layer_count * shape.kv_heads * shape.head_size * itemsize
         self._cache = torch.empty(0)

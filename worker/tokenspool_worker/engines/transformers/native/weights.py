@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from tokenspool_worker.engines.transformers.memory import discard
 from tokenspool_worker.engines.transformers.native.structures import Layer, Matrix, Model
 from tokenspool_worker.engines.transformers.runners.runner import Unsuitable
 
@@ -39,8 +40,8 @@ def reserve(size: int, advice: str) -> torch.Tensor:
 class PackedWeights:
     """Owns the memory that `struct` points to. It empties the model as it goes, so the weights exist about once."""
 
-    def __init__(self, model: Any, lanes: int) -> None:
-        self._lanes = lanes
+    def __init__(self, model: Any, library: ctypes.CDLL) -> None:
+        self._library = library
         self._held: list[torch.Tensor] = []
         self._spare = torch.empty(0, dtype=torch.uint8)
         config, body = model.config, model.model
@@ -85,24 +86,26 @@ class PackedWeights:
         )
 
     def _matrix(self, *modules: Any, paired: bool = False) -> Matrix:
-        weights = self._panels([module.weight.data for module in modules], paired)
-        count, _, _, inputs = weights.shape
-        # See `load_weights` in matmul.h.
-        weights = weights.permute(0, 3, 2, 1) if weights.dtype == torch.bfloat16 else weights.permute(0, 3, 1, 2)
-        packed = self._take(weights.nbytes).view(weights.dtype).view(weights.shape).copy_(weights)
+        parts = [module.weight.data.contiguous() for module in modules]
+        inputs = parts[0].shape[1]
+        row_bytes = inputs * parts[0].itemsize
+        addresses = self._panels([part.data_ptr() + row_bytes * torch.arange(len(part)) for part in parts], paired)
+        packed = self._take(addresses.numel() * row_bytes)
+        self._library.pack(packed.data_ptr(), addresses.data_ptr(), len(addresses), inputs)
         bias = None
         if getattr(modules[0], "bias", None) is not None:
-            bias = self._vector(self._panels([module.bias.data[:, None] for module in modules], paired))
+            bias = self._vector(self._panels([module.bias.data for module in modules], paired))
         for module in modules:
-            _discard(module.weight)
-        return Matrix(packed.data_ptr(), bias, inputs, count)
+            discard(module.weight)
+        return Matrix(packed.data_ptr(), bias, inputs, len(addresses))
 
     def _panels(self, parts: list[torch.Tensor], paired: bool) -> torch.Tensor:
-        """Several [outputs, inputs] give [panels, 2, lanes, inputs]: one after another, or a vector of each in turn."""
-        lanes, inputs = self._lanes, parts[0].shape[1]
+        """Several [outputs] give [panels, 2, lanes]: one after another, or a vector of each in turn."""
+        lanes = self._library.lanes()
         if paired:
-            return torch.stack([_padded(part, lanes).reshape(-1, lanes, inputs) for part in parts], dim=1)
-        return _padded(torch.cat(parts) if len(parts) > 1 else parts[0], 2 * lanes).reshape(-1, 2, lanes, inputs)
+            return torch.stack([pad(part, (0, -len(part) % lanes)).view(-1, lanes) for part in parts], dim=1)
+        joined = torch.cat(parts)
+        return pad(joined, (0, -len(joined) % (2 * lanes))).view(-1, 2, lanes)
 
     def _vector(self, values: torch.Tensor) -> int:
         self._held.append(values.detach().to(torch.float32, copy=True).contiguous())
@@ -115,17 +118,3 @@ class PackedWeights:
             self._held.append(self._spare)
         taken, self._spare = self._spare[:size], self._spare[-(-size // 64) * 64 :]
         return taken
-
-
-def _padded(matrix: torch.Tensor, multiple: int) -> torch.Tensor:
-    missing = -len(matrix) % multiple
-    return pad(matrix, (0, 0, 0, missing)) if missing else matrix
-
-
-def _discard(weight: torch.nn.Parameter) -> None:
-    # A tensor in a mapped checkpoint frees nothing while any other lives, so its pages are given back by hand.
-    start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if size > 0 and weight.is_contiguous() and not weight.untyped_storage().resizable():
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
-    weight.data = weight.new_empty(0)

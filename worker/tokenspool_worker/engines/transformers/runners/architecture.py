@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tokenspool_shared.errors import StartError
 from tokenspool_worker.engines.transformers.runners.runner import Unsuitable
 
 
@@ -11,6 +12,15 @@ def model_context(config: Any) -> int | None:
         if (length := getattr(config, name, None)) and length > 0:
             return int(length)
     return None
+
+
+def check_context(config: Any, context: int) -> None:
+    limit = model_context(config)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if limit and rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+        limit = max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
+    if limit and context > limit:
+        raise StartError(f"`context` is {context}, and the model's is {limit}. Lower it, or scale the model's RoPE.")
 
 
 def rope_limit(config: Any) -> int | None:

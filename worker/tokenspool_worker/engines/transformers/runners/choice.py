@@ -61,7 +61,7 @@ class RunnerChoice:
 
     def _candidates(self) -> dict[str, Callable[[], Runner]]:
         plain = partial(self._packed, "plain", GatherKernel, self._cache.page_size or _PAGE_SIZE)
-        cpu = {"native": self._native, "fbgemm": self._fbgemm, "plain": plain}
+        cpu: dict[str, Callable[[], Runner]] = {"native": self._native, "fbgemm": self._fbgemm, "plain": plain}
         if self._settings.kernels != "auto":
             return {self._settings.kernels: cpu[self._settings.kernels]}
         return cpu if self._model.device.type == "cpu" else {"flash": self._flash, "plain": plain}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from tokenspool_worker.engines.transformers.memory import discard
 from tokenspool_worker.engines.transformers.runners.runner import Unsuitable
 
 
@@ -37,14 +38,16 @@ def check_fbgemm(model: Any) -> None:
 
 def use_fbgemm(model: Any) -> None:
     """Convert a model in place, freeing each weight as it is packed."""
+    tables = {id(weight) for weight in _embeddings(model)}
     for name in [name for name, module in model.named_modules() if type(module) in (torch.nn.Linear, Conv1D)]:
         layer = model.get_submodule(name)
         weight = layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
         model.set_submodule(name, HalfLinear(weight, None if layer.bias is None else layer.bias.data))
-    tables = {id(weight) for weight in _embeddings(model)}
+        if id(layer.weight) not in tables:
+            discard(layer.weight)
+    # Copies, since one tensor left over would keep the whole checkpoint mapped.
     for parameter in model.parameters():
-        if id(parameter) not in tables:
-            parameter.data = parameter.data.float()
+        parameter.data = parameter.data.to(parameter.dtype if id(parameter) in tables else torch.float32, copy=True)
     for module in model.modules():
         if isinstance(module, torch.nn.Embedding):
             module.register_forward_hook(lambda _module, _inputs, output: output.float())

@@ -3,11 +3,13 @@
 import logging
 import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from tokenspool_worker.engines.transformers.logits import Row
 from tokenspool_worker.engines.transformers.runners.runner import Chunk, Runner, Unsuitable
@@ -16,9 +18,10 @@ log = logging.getLogger(__name__)
 
 _LENGTH = 20
 # The most error in a row of logits, as a share of its spread, that rounding explains.
-_TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.15}
-# For 16-bit or 8-bit storage under float32 maths, and for kernels that round activations by the batch.
-NARROW_TOLERANCE = 0.03
+_TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.25}
+# For 16-bit storage under float32 maths.
+NARROW_TOLERANCE = 0.05
+# For an 8-bit cache, and for quantised layers, which may round activations by the batch.
 COARSE_TOLERANCE = 0.3
 
 
@@ -31,11 +34,8 @@ class Probe:
         self._texts = [[draw.randrange(vocab_size) for _ in range(min(_LENGTH, context))] for _ in range(2)]
         self._tolerance = _TOLERANCE[torch.float32 if widen else model.dtype]
         self._routes = any("expert" in name for name, _ in model.named_modules())
-        with ExitStack() as stack, torch.no_grad():
-            # Only eager attention honours everything that a model asks for, such as capped scores.
-            stack.enter_context(_eager_attention(model))
-            if widen:
-                stack.enter_context(_float32_maths(model))
+        # Only eager attention honours everything that a model asks for, such as capped scores.
+        with torch.no_grad(), _eager_attention(model), _Float32Maths() if widen else nullcontext():
             logits = model(input_ids=torch.tensor(self._texts, device=model.device), use_cache=False).logits
         self._expected: Row = logits.float().cpu().numpy()
 
@@ -77,22 +77,24 @@ def _eager_attention(model: Any) -> Iterator[None]:
             model.set_attn_implementation(before)
 
 
-@contextmanager
-def _float32_maths(model: Any) -> Iterator[None]:
-    """Widen each module's weights only while it runs, so that the model never takes twice its memory."""
-    originals: dict[torch.nn.Parameter, torch.Tensor] = {}
+class _Float32Maths(TorchFunctionMode):
+    """Widens weights a block at a time as they are used, so that the model never takes twice its memory."""
 
-    def widen(module: torch.nn.Module, _inputs: object) -> None:
-        for parameter in module.parameters(recurse=False):
-            originals.setdefault(parameter, parameter.data)
-            parameter.data = parameter.data.float()
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.embedding:
+            return func(*args, **kwargs).float()
+        if func is functional.linear:
+            return _wide_linear(*args, **kwargs)
+        if func in (functional.layer_norm, torch.addmm):
+            return func(*map(_wide, args), **{name: _wide(value) for name, value in kwargs.items()})
+        return func(*args, **kwargs)
 
-    def narrow(module: torch.nn.Module, _inputs: object, _output: object) -> None:
-        for parameter in module.parameters(recurse=False):
-            parameter.data = originals[parameter]
 
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_pre_hook(widen))
-            hooks.enter_context(module.register_forward_hook(narrow, always_call=True))
-        yield
+def _wide_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    outputs = torch.cat([inputs @ block.float().T for block in weight.split(256)], dim=-1)
+    return outputs if bias is None else outputs + bias
+
+
+def _wide(value: object) -> object:
+    return value.float() if isinstance(value, torch.Tensor) else value

@@ -39,6 +39,7 @@ class Speculator:
         length: int | None = None,
         confidence: float | None = None,
     ) -> None:
+        self.name = "+".join(name for name, used in (("ngram", ngrams), ("draft", model)) if used) or "off"
         self.cost = cost
         self._scheduler = scheduler
         self._ngrams = ngrams
