@@ -1,0 +1,39 @@
+"""The console: static files that call the same routes as any other client."""
+
+import html
+from functools import cache
+from importlib.resources import files
+
+from fastapi import APIRouter, Request, Response
+
+from tokenspool_api.services import services_of
+from tokenspool_shared.errors import Refusal
+
+router = APIRouter(include_in_schema=False)
+
+_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+@cache
+def _files() -> dict[str, str]:
+    return {file.name: file.read_text("utf-8") for file in files("tokenspool_api").joinpath("console").iterdir()}
+
+
+@router.get("/")
+async def page(request: Request) -> Response:
+    flower = html.escape(services_of(request).settings.flower_url or "")
+    return Response(_files()["index.html"].replace("{flower_url}", flower), headers=_HEADERS, media_type="text/html")
+
+
+@router.get("/console/{name}")
+async def asset(name: str) -> Response:
+    media_type = _TYPES.get(name.rpartition(".")[2])
+    if name not in _files() or not media_type:
+        raise Refusal("not_found", "The console has no such file.", status=404)
+    return Response(_files()[name], headers=_HEADERS, media_type=media_type)
