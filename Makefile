@@ -1,7 +1,7 @@
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run setup setup-dev lint test test-engines test-gpu chaos bench
+.PHONY: run setup setup-dev lint test test-engines test-deploy test-gpu chaos bench
 
 run: setup
 	@exec $(BIN)/tokenspool up $(ARGS)
@@ -25,6 +25,9 @@ test-engines: setup-dev
 	tests/engines/run.sh
 	tests/quantizers/setup.sh
 	.venvs/quantizers/bin/python -m pytest -q -m engines tests/quantizers
+
+test-deploy: setup-dev
+	$(BIN)/pytest -m deploy $(ARGS)
 
 test-gpu: setup-dev
 	$(BIN)/pytest -m gpu $(ARGS)

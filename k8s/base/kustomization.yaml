@@ -1,0 +1,12 @@
+# Needs a Secret named `tokenspool` with redis-password, api-keys, admin-key and metrics-key. See docs/deployment.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: tokenspool
+resources:
+  - namespace.yaml
+  - settings.yaml
+  - redis.yaml
+  - api.yaml
+  - flower.yaml
+  - network.yaml
+  - ../models/smollm2

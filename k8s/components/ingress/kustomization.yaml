@@ -1,0 +1,4 @@
+# Publishes the API. Patch the host, the class and the certificate in your overlay.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources: [ingress.yaml]

@@ -1,0 +1,10 @@
+# vLLM on GPUs that scale to zero, with a model cache, behind an Ingress.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: tokenspool
+resources: [../../base]
+components:
+  - ../../components/gpu-vllm
+  - ../../components/model-cache
+  - ../../components/ingress
+  - ../../components/keda

@@ -1,0 +1,85 @@
+"""docker-compose.yml, read by the real docker-compose and run as local processes."""
+
+import json
+import os
+import subprocess
+
+import httpx
+import pytest
+import redis
+
+from tests.support.containers import Container, image
+from tests.support.processes import ROOT, free_port
+from tests.support.programs import conda_program
+
+pytestmark = pytest.mark.deploy
+
+
+def config(**variables):
+    command = [
+        conda_program("docker-compose", "docker-compose"),
+        "--env-file",
+        ".env.example",
+        "config",
+        "--format=json",
+    ]
+    return subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
+
+
+def services(**variables):
+    done = config(**variables)
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)["services"]
+
+
+def test_the_example_publishes_on_loopback_only_and_never_redis():
+    everything = services(COMPOSE_PROFILES="gpu4,monitoring")
+    assert {port["host_ip"] for service in everything.values() for port in service.get("ports", [])} == {"127.0.0.1"}
+    assert "ports" not in everything["redis"]
+    for service in everything.values():
+        assert all((ROOT / v["source"]).exists() for v in service.get("volumes", []) if v["type"] == "bind")
+
+
+def test_publishing_needs_keys_and_opens_only_the_api():
+    assert "set keys before PUBLISH_ON" in config(PUBLISH_ON="0.0.0.0").stderr
+    published = services(PUBLISH_ON="0.0.0.0", TOKENSPOOL_API_KEYS="a-key", COMPOSE_PROFILES="monitoring")
+    assert [name for name, each in published.items() for p in each.get("ports", []) if p["host_ip"] == "0.0.0.0"] == [
+        "api"
+    ]
+    assert published["api"]["environment"]["TOKENSPOOL_API_KEYS"] == "a-key"
+
+
+@pytest.mark.parametrize(("profile", "gpus"), [("", 0), ("gpu", 1), ("gpu2", 2), ("gpu4", 4)])
+def test_a_profile_adds_one_worker_for_each_gpu(profile, gpus):
+    workers = [each for name, each in services(COMPOSE_PROFILES=profile).items() if name.startswith("gpu-")]
+    devices = [worker["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] for worker in workers]
+    assert sorted(devices) == [[str(index)] for index in range(gpus)]
+
+
+def test_the_services_own_commands_serve_a_job_and_stop_cleanly(stack):
+    redis_port, running, defined = free_port(), {}, services()
+    for name, service in defined.items():
+        command, env = service["command"], service["environment"]
+        if build := service.get("build"):
+            built = image(build["dockerfile"], build.get("target", "api"))
+            command, env = built.entrypoint + command, built.env | env
+        running[name] = stack.adopt(Container(stack.folder / f"compose-{name}", command, env, redis_port))
+    for name, container in running.items():
+        check = defined[name]["healthcheck"]["test"][1:]
+        container.wait_for(
+            lambda container=container, check=check: container.command_passes(check), f"{name} is healthy"
+        )
+
+    with httpx.Client(base_url=running["api"].url(8000), timeout=120, trust_env=False) as http:
+        reply = http.post(
+            "/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5}
+        )
+        assert reply.json()["choices"][0]["message"]["content"]
+        # As the profile's Prometheus asks.
+        assert http.get("/metrics", headers={"Host": "api:8000", "Authorization": "Bearer unset"}).status_code == 200
+    flower = running["flower"].url(5555)
+    assert [httpx.get(flower, auth=login).status_code for login in (None, ("admin", "change-me"))] == [401, 200]
+    with redis.Redis(host="127.0.0.1", port=redis_port, password="change-me", decode_responses=True) as client:
+        settings = client.config_get("appendonly", "maxmemory-policy", "requirepass")
+    assert settings == {"appendonly": "yes", "maxmemory-policy": "noeviction", "requirepass": "change-me"}
+    assert [running[name].terminate() for name in ("worker", "api", "flower", "redis")] == [0, 0, 0, 0]

@@ -1,0 +1,102 @@
+"""The manifests, applied to a real Kubernetes API server."""
+
+import shutil
+import subprocess
+
+import pytest
+import trustme
+import yaml
+
+from tests.support.manifests import build, find
+from tests.support.processes import ROOT, Process, free_port
+from tests.support.programs import conda_program
+
+pytestmark = pytest.mark.deploy
+OVERLAYS = [f"overlays/{folder.name}" for folder in sorted((ROOT / "k8s/overlays").iterdir())]
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("cluster"), free_port()
+    etcd_url, peer_url = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    authority = trustme.CA(key_type=trustme.KeyType.RSA)
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    (folder / "tokens.csv").write_text("token,admin,admin,system:masters\n")
+    etcd = [conda_program("etcd", "etcd"), "--unsafe-no-fsync", f"--listen-peer-urls={peer_url}"]
+    etcd += [f"--listen-client-urls={etcd_url}", f"--advertise-client-urls={etcd_url}"]
+    server = [
+        conda_program("kubernetes-server", "kube-apiserver"),
+        f"--etcd-servers={etcd_url}",
+        f"--secure-port={port}",
+    ]
+    server += ["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"]
+    server += ["--token-auth-file=tokens.csv", "--service-account-issuer=https://127.0.0.1"]
+    files = ("tls-cert", "tls-private-key", "service-account-key", "service-account-signing-key")
+    server += [f"--{name}-file=server.pem" for name in files]
+    client = [conda_program("kubernetes-client", "kubectl"), f"--server=https://127.0.0.1:{port}", "--token=token"]
+    client += ["--certificate-authority=ca.pem", "--cache-dir=cache", "--warnings-as-errors"]
+
+    def run(*words, objects=()):
+        return subprocess.run(
+            [*client, *words], input=yaml.dump_all(objects), cwd=folder, capture_output=True, text=True
+        )
+
+    processes = [Process(etcd, folder / "etcd.log"), Process(server, folder / "apiserver.log")]
+    try:
+        processes[1].wait_for(lambda: run("get", "--raw=/readyz").returncode == 0, "the API server is ready")
+        yield run
+    finally:
+        for process in processes:
+            process.close()
+
+
+def built_in(objects):
+    return [each for each in objects if not each["apiVersion"].startswith("keda.sh/")]
+
+
+def apply(kubectl, objects):
+    done = kubectl("apply", "--validate=strict", "-f", "-", objects=objects)
+    return done.returncode, done.stderr
+
+
+@pytest.mark.parametrize("folder", ["base", *OVERLAYS])
+def test_it_applies_without_a_warning_under_the_restricted_standard(kubectl, folder):
+    objects = build(folder)
+    assert apply(kubectl, built_in(objects)) == (0, "")
+    assert not [each for each in objects if each["kind"] == "Secret"]
+
+
+def test_the_server_does_warn_of_a_pod_that_is_not_restricted(kubectl):
+    objects = build("base")
+    del find(objects, "Deployment", "tokenspool-api")["spec"]["template"]["spec"]["securityContext"]
+    assert "would violate PodSecurity" in apply(kubectl, objects)[1]
+
+
+def test_the_base_has_only_built_in_kinds_and_time_to_drain():
+    objects = build("base")
+    assert built_in(objects) == objects
+    drain = float(find(objects, "ConfigMap", "tokenspool")["data"]["TOKENSPOOL_GRACE_PERIOD"])
+    for name in ("tokenspool-api", "tokenspool-worker-smollm2"):
+        assert (
+            find(objects, "Deployment", name)["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] > drain + 5
+        )
+
+
+def test_an_external_redis_replaces_ours():
+    assert not [each for each in build("overlays/external-redis") if "redis" in each["metadata"]["name"]]
+
+
+def test_another_model_is_one_file_that_may_name_components(kubectl, tmp_path):
+    shutil.copytree(ROOT / "k8s", tmp_path / "k8s")
+    text = (ROOT / "k8s/models/smollm2/kustomization.yaml").read_text()
+    text = text.replace("smollm2", "other").replace("HuggingFaceTB/SmolLM2-360M-Instruct", "acme/other")
+    components = [f"../../components/{name}" for name in ("gpu-vllm", "model-cache", "keda")]
+    (tmp_path / "k8s/models/other").mkdir()
+    (tmp_path / "k8s/models/other/kustomization.yaml").write_text(text + yaml.dump({"components": components}))
+    objects = build(tmp_path / "k8s/models/other")
+    assert apply(kubectl, build("base") + built_in(objects)) == (0, "")
+    scaling = find(objects, "ScaledObject", "tokenspool-worker-other")["spec"]
+    assert scaling["scaleTargetRef"]["name"] == "tokenspool-worker-other"
+    assert scaling["triggers"][0]["authenticationRef"]["name"] == "tokenspool-metrics-other"
+    assert scaling["triggers"][0]["metadata"]["valueLocation"] == 'tokenspool_jobs_active{model="acme/other"}'

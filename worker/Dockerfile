@@ -1,0 +1,50 @@
+# Workers. From the repository's root: docker build -f worker/Dockerfile --target cpu -t tokenspool-worker-cpu .
+# The targets are cpu, cuda, vllm and exllamav2.
+
+FROM python:3.11.14-slim-bookworm AS base
+# The CPU kernels and Triton compile for the machine that they run on.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+RUN useradd --uid 10001 --create-home tokenspool && install -d -o 10001 -g 10001 /cache
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
+ENV HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/triton
+ENV TOKENSPOOL_HEALTH_HOST=0.0.0.0 TOKENSPOOL_HEALTH_PORT=8001
+WORKDIR /src
+EXPOSE 8001
+# The exec form makes it the first process, so it gets the signal to hand its jobs over.
+ENTRYPOINT ["tokenspool"]
+CMD ["worker"]
+
+FROM base AS cuda
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY . .
+RUN pip install -c constraints.txt ".[worker,gguf]"
+USER 10001
+
+FROM base AS vllm
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TOKENSPOOL_ENGINE=vllm
+COPY . .
+RUN pip install -c worker/constraints-vllm.txt ".[vllm]"
+USER 10001
+
+# ExLlamaV2 and flash-attn compile CUDA code, so this image needs the toolkit that matches torch's.
+FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS exllamav2
+RUN apt-get update && apt-get install -y --no-install-recommends python3-dev python3-venv && rm -rf /var/lib/apt/lists/*
+RUN useradd --uid 10001 --create-home tokenspool && install -d -o 10001 -g 10001 /cache && python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
+ENV HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache
+ENV TOKENSPOOL_HEALTH_HOST=0.0.0.0 TOKENSPOOL_HEALTH_PORT=8001 TOKENSPOOL_ENGINE=exllamav2
+WORKDIR /src
+COPY . .
+RUN pip install -c worker/constraints-exllamav2.txt ".[exllamav2]"
+RUN MAX_JOBS=4 pip install --no-build-isolation -c worker/constraints-exllamav2.txt wheel flash-attn==2.8.3
+USER 10001
+EXPOSE 8001
+ENTRYPOINT ["tokenspool"]
+CMD ["worker"]
+
+FROM base AS cpu
+# Given the address of PyTorch's index of CPU builds, the image leaves out some gigabytes of CUDA libraries.
+ARG TORCH_INDEX=
+COPY . .
+RUN pip install -c constraints.txt ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} ".[worker,gguf]"
+USER 10001
