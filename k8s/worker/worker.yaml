@@ -29,6 +29,7 @@ spec:
           args: [worker]
           envFrom:
             - configMapRef: {name: tokenspool}
+            - configMapRef: {name: tokenspool-model}
           env:
             - name: TOKENSPOOL_REDIS_PASSWORD
               valueFrom: {secretKeyRef: {name: tokenspool, key: redis-password}}

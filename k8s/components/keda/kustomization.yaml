@@ -5,9 +5,9 @@ resources: [scaling.yaml]
 configurations: [references.yaml]
 replacements:
   - source:
-      kind: Deployment
-      name: tokenspool-worker
-      fieldPath: spec.template.spec.containers.0.env.[name=TOKENSPOOL_MODEL].value
+      kind: ConfigMap
+      name: tokenspool-model
+      fieldPath: data.TOKENSPOOL_MODEL
     targets:
       - select: {kind: ScaledObject}
         fieldPaths: [spec.triggers.0.metadata.valueLocation]

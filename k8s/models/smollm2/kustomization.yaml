@@ -7,9 +7,8 @@ labels:
   - pairs: {app.kubernetes.io/instance: smollm2}
     includeSelectors: true
 resources: [../../worker]
-patches:
-  - target: {kind: Deployment}
-    patch: |
-      - op: add
-        path: /spec/template/spec/containers/0/env/-
-        value: {name: TOKENSPOOL_MODEL, value: HuggingFaceTB/SmolLM2-360M-Instruct}
+configMapGenerator:
+  - name: tokenspool-model
+    # Any other setting of this model's workers goes here too.
+    literals:
+      - TOKENSPOOL_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
