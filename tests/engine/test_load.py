@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.tiny_models import request, run, stock_greedy
 from tokenspool_shared.errors import StartError
+from tokenspool_shared.requests import Grammar
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.transformers.load import load
 
@@ -68,3 +69,10 @@ def test_draft_speculation_needs_a_draft_model():
 def test_a_context_past_the_models_is_refused():
     with pytest.raises(StartError, match="is 9000, and the model's is 8192"):
         load(ModelSettings(model=MODEL, context=9000))
+
+
+def test_a_real_tokenizer_follows_a_schema(loaded):
+    schema = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
+    grammar = Grammar(json_schema=schema | {"type": "object"})
+    [output] = run(loaded.engine, request("a", [1], 30, grammar=grammar, end_ids=loaded.tokenizer.end_ids))
+    assert loaded.tokenizer.decode(output.tokens[:-1]) in ('{"ok": true}', '{"ok": false}')

@@ -144,3 +144,8 @@ def test_an_int8_cache_is_smaller_and_close():
 def test_a_setting_that_cannot_be_honoured_stops_the_start(kind, settings, cause):
     with pytest.raises(StartError, match=cause):
         tiny_engine(kind, **settings)
+
+
+@pytest.mark.parametrize(("asked", "kernels"), [("sdpa", "plain"), ("eager", "unbatched")])
+def test_a_chosen_attention_implementation_is_honoured(asked, kernels):
+    assert tiny_engine(engine_option={"attn_implementation": asked})[1].kernels == kernels

@@ -51,7 +51,9 @@ class GrammarCompiler:
         self._vocabularies: dict[frozenset[int], llguidance.LLTokenizer] = {}
 
     def compile(self, grammar: Grammar, end_ids: frozenset[int]) -> Constraint:
-        end_ids = end_ids or frozenset({self._tokenizer.eos_token_id})
+        if not end_ids:
+            message = "Structured output needs a model that has an end token. Leave the format out."
+            raise Refusal("unsupported_parameter", message, param="response_format")
         # Verbose errors would quote the output.
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(

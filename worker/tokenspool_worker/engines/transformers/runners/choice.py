@@ -26,6 +26,8 @@ from tokenspool_worker.engines.transformers.runners.runner import Runner, Unsuit
 log = logging.getLogger(__name__)
 
 _PAGE_SIZE = 16
+# The attention implementations that each batched runner uses. Any other, if asked for, runs on the plain path.
+_STANDS_FOR = {"native": (), "fbgemm": ("sdpa",), "plain": ("sdpa",), "flash": ("flash_attention_2",)}
 
 
 class RunnerChoice:
@@ -48,6 +50,7 @@ class RunnerChoice:
         for name, build in self._candidates().items():
             try:
                 check_packable(self._config, self._context)
+                self._check_attention(name)
                 return build()
             # Model code that was not written for packed batches can fail in any way.
             except Exception as error:
@@ -130,6 +133,11 @@ class RunnerChoice:
             except Exception as error:
                 reason = str(error)
         raise StartError(f"The transformers engine cannot run this model: {reason}. Try another `dtype` or `engine`.")
+
+    def _check_attention(self, name: str) -> None:
+        asked = self._settings.engine_option.get("attn_implementation")
+        if asked and asked not in _STANDS_FOR[name]:
+            raise Unsuitable(f"the engine option attn_implementation asks for {asked}")
 
     def _check_unquantised_on_cpu(self) -> None:
         if self._quantised:
