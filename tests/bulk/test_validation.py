@@ -44,7 +44,7 @@ def test_a_file_as_people_save_it_gives_the_same_answers(batches, form):
         (line("x") | {"url": "/v1/embeddings"}, "mismatched_endpoint", "url", "'/v1/embeddings'"),
         (line("x", temperature="hot"), "invalid_value", "body.temperature", "temperature"),
         (line("x", n=99), "limit_exceeded", "body.n", "16"),
-        (line("x", model="other"), "model_not_found", "body.model", "Known models: scripted"),
+        (line("x", model="other"), "model_not_found", "body.model", "'other' is unknown"),
         (line("x", webhook="any"), "invalid_value", "body.webhook", "belongs on the batch"),
         (b'{"custom_id": "x",', "invalid_json_line", None, "at column"),
         (b"[1]", "invalid_json_line", None, "no array"),

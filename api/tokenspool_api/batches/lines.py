@@ -75,7 +75,7 @@ class LineTranslator:
 
     async def submission(self, line: Line) -> Submission:
         endpoint = self._batch.endpoint
-        if line.method.upper() != "POST":
+        if line.method.strip().upper() != "POST":
             raise Refusal("invalid_method", f"method is {line.method[:20]!r}, and it must be 'POST'.", param="method")
         if line.url is not None and _route(line.url) != _route(endpoint):
             message = f"url is {line.url[:100]!r}, but the batch's endpoint is {endpoint!r}. A batch has one endpoint."
