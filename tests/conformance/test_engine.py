@@ -248,6 +248,13 @@ def test_output_follows_a_json_schema(engine):
 
 
 @every_engine
+def test_a_grammar_ends_with_one_of_the_requests_end_tokens(engine):
+    # Token 0 is <|endoftext|>, which a library may take for an end of its own accord.
+    answer = engine.one(grammar=Grammar(choice=["7"]), logit_bias={0: 50})
+    assert (engine.tokenizer.decode(answer.token_ids), answer.finish) == ("7<|im_end|>", "stop")
+
+
+@every_engine
 def test_no_token_of_a_split_character_is_lost(engine, stock):
     text = 'é "日本"\u2028🙂\\'
     answer = engine.one(max_tokens=60, grammar=Grammar(choice=[text]), logprobs=1)

@@ -27,6 +27,7 @@ class LlamaServerEngine:
         self._prefix_cache = prefix_cache
         self._slots = Slots(slots)
         self._unsent = UnsentTokens(tokenizer, info.vocab_size)
+        self._special_ids = frozenset(filter(tokenizer.is_special, range(info.vocab_size)))
         self._client = CompletionClient(supervisor)
         self._batch = StreamedBatch("llama-server")
 
@@ -35,7 +36,7 @@ class LlamaServerEngine:
         if request.logprobs is not None and "logprobs" not in self._info.capabilities:
             message = "llama-server has no log-probabilities for drafted tokens. Start it with --speculation off."
             raise Refusal("unsupported_parameter", message, param="logprobs")
-        return ServerSequence(request, sampling_fields(request), self._client, self._unsent)
+        return ServerSequence(request, sampling_fields(request, self._special_ids), self._client, self._unsent)
 
     def add(self, prepared: ServerSequence) -> None:
         self._batch.add(prepared.request.id, len(prepared.tokens), self._updates(prepared))

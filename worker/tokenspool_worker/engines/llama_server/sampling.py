@@ -29,7 +29,7 @@ ENGINE_SAMPLING: dict[str, tuple[float, float, float]] = {
 _SAMPLERS = ["penalties", "dry", "top_n_sigma", "temperature", "top_k", "typ_p", "top_p", "min_p", "xtc"]
 
 
-def sampling_fields(request: SequenceRequest) -> dict[str, Any]:
+def sampling_fields(request: SequenceRequest, special_ids: frozenset[int]) -> dict[str, Any]:
     """Every field is sent, because llama-server's defaults are not neutral."""
     sampling = request.sampling
     fields: dict[str, Any] = {name: neutral for name, (neutral, _, _) in ENGINE_SAMPLING.items()}
@@ -47,7 +47,11 @@ def sampling_fields(request: SequenceRequest) -> dict[str, Any]:
         "logit_bias": [[token, bias] for token, bias in sampling.logit_bias.items()],
         "n_probs": 0 if request.logprobs is None else max(request.logprobs, 1),
     }
-    return fields | (grammar_fields(request.grammar) if request.grammar else {})
+    if request.grammar:
+        fields |= grammar_fields(request.grammar)
+        # llama.cpp has its own list of tokens that may end a grammar, and the others would show in the text.
+        fields["logit_bias"] += [[token, False] for token in special_ids - request.end_ids if request.end_ids]
+    return fields
 
 
 def _checked(name: str, value: float) -> float:
