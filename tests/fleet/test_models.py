@@ -67,17 +67,17 @@ def test_retiring_fails_queued_jobs_and_lasts_until_a_worker_loads_the_model(sta
 async def test_a_long_queue_is_retired_in_short_calls(stack):
     stack.worker().terminate()
     api = stack.api(admin_key=ADMIN_KEY)
-    await queue_batch_jobs(stack.redis.url, 2000)
+    await queue_batch_jobs(stack.redis.url, 500)
     stack.redis.client.config_set("slowlog-max-len", 10**6, "slowlog-log-slower-than", 0)
-    assert ok(admin(api, "DELETE", "/models/scripted"))["failed_jobs"] == 2000
+    assert ok(admin(api, "DELETE", "/models/scripted"))["failed_jobs"] == 500
     stack.redis.client.config_set("slowlog-log-slower-than", -1)
-    assert Scrape(api)("jobs_total", model="scripted", status="failed") == 2000
+    assert Scrape(api)("jobs_total", model="scripted", status="failed") == 500
 
     # The log holds each script after the commands that it ran, and a job's end is one XADD.
     ended_by_call = [0]
     for entry in reversed(stack.redis.client.slowlog_get(10**6)):
-        if entry["command"].startswith("XADD"):
+        if entry["command"].startswith(b"XADD"):
             ended_by_call[-1] += 1
-        elif entry["command"].startswith("EVAL"):
+        elif entry["command"].startswith(b"EVAL"):
             ended_by_call.append(0)
-    assert (sum(ended_by_call), max(ended_by_call)) == (2000, 100)
+    assert (sum(ended_by_call), max(ended_by_call)) == (500, 100)

@@ -1,3 +1,4 @@
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -53,18 +54,21 @@ def test_a_reload_takes_one_worker_at_a_time_and_loses_no_job(stack):
 
 def test_a_reload_outlives_its_client_and_its_api_process(stack):
     slow = {"engine_option": {"load_seconds": 1.5}}
-    api, *_ = start(stack, slow, slow)
+    api, _, last = start(stack, slow, slow)
     ok(admin(api, "PATCH", CONFIG, {"load": {"slots": 5}}))
     with pytest.raises(httpx.ReadTimeout):
         api.http.post(f"/admin{RELOAD}", headers=ADMIN, timeout=1)
-    wait_until(lambda: "loading" in each_worker(api, "state"))
+    wait_until(lambda: admin(api, "GET", RELOAD).is_success)
+    # A worker that is only silent holds the reload up, and does not fail it.
+    last.signal(signal.SIGSTOP)
     for method, path, body in (
         ("POST", RELOAD, None),
         ("PATCH", CONFIG, {"slots": 6}),
-        ("POST", "/workers/b/drain", None),
+        ("POST", "/workers/a/drain", None),
     ):
         assert refusal(admin(api, method, path, body)) == (409, "reload_in_progress")
     api.kill()
+    last.signal(signal.SIGCONT)
     api = stack.api(admin_key=ADMIN_KEY)
     assert ended_reload(api)["status"] == "completed"
     assert each_worker(api, "slots") == [5, 5]

@@ -67,14 +67,20 @@ def converse(api, seed):
 
 def test_two_real_workers_serve_nine_tenths_of_reusable_tokens_from_cache(stack, tmp_path):
     model = str(write_tiny_model(tmp_path / "model", context=1024))
-    api, _ = start(stack, model, engine="transformers", kernels="plain", threads=1, kv_cache_mb=64, slots=4)
+    small = {"kernels": "plain", "threads": 1, "kv_cache_mb": 64, "slots": 4}
+    api, _ = start(stack, model, engine="transformers", speculation="ngram", draft_tokens=3, **small)
     with ThreadPoolExecutor(4) as pool:
         conversations = list(pool.map(lambda seed: converse(api, seed), range(16)))
     reusable = sum(job["usage"]["prompt_tokens"] for jobs in conversations for job in jobs[:-1])
     cached = sum(job["timings"]["cached_tokens"] for jobs in conversations for job in jobs[1:])
     assert cached >= 0.9 * reusable > 0
     assert {jobs[0]["worker"] for jobs in conversations} == {"a", "b"}
-    assert Scrape(api)("cached_tokens_total") >= cached
+
+    repetitive = api.run("go", max_tokens=30, temperature=0, logit_bias={"70": 100})
+    assert repetitive["timings"]["accepted_tokens"] > 0
+    metric, timings = Scrape(api), [job["timings"] for jobs in (*conversations, [repetitive]) for job in jobs]
+    for name in ("cached_tokens", "drafted_tokens", "accepted_tokens"):
+        assert metric(f"{name}_total") == sum(each[name] for each in timings)
 
     details = workers(api)["a"]["details"]
     assert (details["architecture"], details["context"], details["device"]) == ("LlamaForCausalLM", 1024, "cpu")

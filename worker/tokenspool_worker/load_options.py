@@ -42,7 +42,9 @@ def for_model(flags: WorkerSettings, model: str, served_name: str | None) -> Wor
     given = _given(flags)
     if model not in (flags.model, flags.served_name):
         given = {name: value for name, value in given.items() if name not in _OF_ONE_MODEL} | {"model": model}
-    return WorkerSettings(**given | ({"served_name": served_name} if served_name else {}))
+    if served_name:
+        given["served_name"] = served_name
+    return WorkerSettings(**given)
 
 
 def with_config(flags: WorkerSettings, config_of: Callable[[str], ModelConfig]) -> WorkerSettings:

@@ -15,7 +15,7 @@ from tokenspool.client.connection import http_options
 from tokenspool.connect import connected
 from tokenspool.flags import add_settings_flags, flag_name, settings_from
 from tokenspool.local.data_folder import ADMIN_KEY_FILE, data_path
-from tokenspool.terminal import harmless, note, print_json
+from tokenspool.terminal import note, print_json, print_table
 from tokenspool_shared.errors import Refusal, StartError
 from tokenspool_shared.loopback import is_loopback
 from tokenspool_shared.requests import PRIORITIES
@@ -95,17 +95,10 @@ def _admin_key(args: argparse.Namespace) -> str:
     raise StartError(f"This command needs the admin key. {_WHERE}")
 
 
-def _print_rows(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    lines = [headings, *([harmless("-" if cell in (None, "") else str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(" ".join(cell.split()).ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
-
-
 def _print_owners(owners: Sequence[dict[str, Any]]) -> None:
     headings = ("Owner", "Requests/min", "Max queued", "Max priority", "Jobs", "Prompt", "Cached", "Completion")
     rows = [[each["owner"], *map(each["limits"].get, _LIMITS), *map(each["usage"].get, _USAGE)] for each in owners]
-    _print_rows(headings, rows)
+    print_table(headings, rows)
 
 
 def _create(client: Client, args: argparse.Namespace) -> None:
@@ -122,7 +115,7 @@ def _list(client: Client, args: argparse.Namespace) -> None:
     if args.json:
         print_json(keys)
     elif keys:
-        _print_rows(
+        print_table(
             ("Id", "Owner", "Made", "Note"), [[key["id"], key["owner"], _made(key), key["note"]] for key in keys]
         )
     else:
