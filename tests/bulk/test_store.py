@@ -62,6 +62,29 @@ async def test_a_step_after_one_that_redis_lost_changes_nothing(store):
     assert await counts(store, batch) == (0, 0)
 
 
+async def test_a_step_after_a_verdict_that_redis_lost_changes_nothing(store):
+    _, (batch,) = await store.claim([], 600, 1)
+    assert await store.step(batch, one_answer_and_one_job(batch, 1), ["model"], 1) is None
+    assert await counts(store, batch) == (0, 0)
+
+
+async def test_a_model_that_an_alias_has_moved_to_joins_those_that_size_the_window(store):
+    _, (batch,) = await store.claim([], 600, 1)
+    batch = await store.start(batch, 100, ["acme/old"], None)
+    for number in (1, 2):
+        await store.step(batch, one_answer_and_one_job(batch, number), ["model"], 1)
+    assert (await store.read(batch.id, None)).models == ["acme/old", "model"]
+
+
+async def test_a_batch_can_be_cancelled_while_redis_is_full(store, stack):
+    batch = await started(store)
+    stack.redis.client.config_set("maxmemory", 1)
+    try:
+        assert (await store.cancel(batch.id, "ann")).status == "cancelling"
+    finally:
+        stack.redis.client.config_set("maxmemory", 0)
+
+
 async def test_a_line_for_a_retired_model_fails_instead_of_waiting(store):
     batch = await started(store)
     (job,) = (await store.step(batch, one_answer_and_one_job(batch, 1), [], 1)).ended

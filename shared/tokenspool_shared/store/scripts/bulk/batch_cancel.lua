@@ -2,6 +2,7 @@
 
 local batch = read_record('batch', args.id, args.owner)
 if not batch then return false end
+pass_memory_limit()
 if args.disown and batch.idempotency then
   call('DEL', key('batch-idempotency', batch.idempotency))
   call('HDEL', key('batch', batch.id), 'idempotency')

@@ -9,7 +9,8 @@ local MOST_JOBS, MOST_BYTES = 64, 2 ^ 20
 local SPARE = 16
 
 local batch = read_record('batch', args.id)
-if not batch or batch.claim ~= args.claim then return false end
+-- With no total, Redis lost the verdict on the file. The next driver checks it again.
+if not batch or batch.claim ~= args.claim or not batch.total then return false end
 local state, window, outbox = key('batch', batch.id), key('batch-window', batch.id), key('outbox', outbox_of(batch.id))
 
 local function add(field, amount)
@@ -27,6 +28,16 @@ local function store_lines(kind, lines)
   expire_at(content, last_moment(batch))
 end
 
+-- An alias may have moved since the file was checked, and the window must fit the workers that its lines now go to.
+local function note_model(model)
+  local models = cjson.decode(batch.models)
+  for _, known in ipairs(models) do
+    if known == model then return end
+  end
+  models[#models + 1] = model
+  write_record('batch', batch, {models = cjson.encode(models)})
+end
+
 local function feed()
   local models = {}
   for i, new in ipairs(args.jobs) do
@@ -40,7 +51,10 @@ local function feed()
     end
     models[new.model] = true
   end
-  for model in pairs(models) do dispatch(model) end
+  for model in pairs(models) do
+    note_model(model)
+    dispatch(model)
+  end
 end
 
 if args.step == batch.step + 1 then
