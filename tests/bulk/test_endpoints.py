@@ -35,3 +35,11 @@ def test_embeddings(batches, bulk_stack):
     answers = bodies(batches, "/v1/embeddings", [{"input": "a"}, {"input": ["bb", "ccc"]}])
     vectors = [[entry.embedding for entry in CreateEmbeddingResponse.model_validate(body).data] for body in answers]
     assert vectors == [[[1, 97]], [[2, 196], [3, 297]]]
+
+
+def test_rerank(batches, bulk_stack):
+    bulk_stack.worker("ranking", engine="tests.bulk.counting_reranker:load")
+    requests = [{"query": "a"}, {"query": "b", "top_n": 1}]
+    answers = bodies(batches, "/v1/rerank", requests, defaults={"documents": ["abbb", "aab"]})
+    ranked = [[(each["document"]["text"], each["relevance_score"]) for each in body["results"]] for body in answers]
+    assert ranked == [[("aab", 2), ("abbb", 1)], [("abbb", 3)]]

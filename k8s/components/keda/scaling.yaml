@@ -14,7 +14,7 @@ spec:
         url: http://tokenspool-api.tokenspool.svc:8000/metrics
         format: prometheus
         valueLocation: tokenspool_jobs_active{model="MODEL"}
-        # Jobs for each worker: its slots.
+        # Jobs for each worker. Keep it equal to the workers' `slots`.
         targetValue: "32"
         activationTargetValue: "0"
         authMode: bearer
