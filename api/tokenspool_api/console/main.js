@@ -6,8 +6,15 @@ import { button, byId, renderList } from "./dom.js";
 import { offerModels, startPlayground } from "./playground.js";
 import { batchRow, jobRow, workerRow } from "./rows.js";
 
-const REFRESH_MS = 1000;
+const SLOWEST_REFRESH_MS = 30_000;
 const PAGE = 25;
+let refreshMs = 1000;
+
+// The page's requests count against its owner's rate limit, so it slows down for good when it meets that.
+function complain(error) {
+  if (error.status === 429) refreshMs = Math.min(2 * refreshMs, SLOWEST_REFRESH_MS);
+  notify(error.message);
+}
 
 function pagedList(name, route, row, filter = () => ({})) {
   const cursors = [];
@@ -48,16 +55,16 @@ async function refresh() {
   try {
     await VIEWS[current]();
   } catch (error) {
-    notify(error.message);
+    complain(error);
   }
 }
 
 async function tick() {
   if (!document.hidden) {
-    await call("v1/stats").then(addReading).then(() => notify(null), (error) => notify(error.message));
+    await call("v1/stats").then(addReading).then(() => notify(null), complain);
     await refresh();
   }
-  setTimeout(tick, REFRESH_MS);
+  setTimeout(tick, refreshMs);
 }
 
 byId("flower").hidden = !/^(https?:)?\//.test(byId("flower").getAttribute("href"));

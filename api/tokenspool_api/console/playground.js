@@ -54,6 +54,7 @@ async function follow(turn) {
   try {
     job = await call(`v1/jobs/${turn.job}`);
   } catch (error) {
+    if (turn !== pending()) return;
     return error.status === 404 ? end(turn, error.message) : setTimeout(follow, 1000, turn);
   }
   if (turn !== pending()) return;
@@ -83,7 +84,8 @@ async function send(event) {
   if (byId("send").disabled) return;
   byId("send").disabled = true;
   const question = { role: "user", content: byId("prompt").value };
-  const history = turns.filter((turn) => turn.content && !turn.refused);
+  // An unanswered question is left out: it may be what was refused, and many templates need roles to alternate.
+  const history = turns.filter((turn, index) => (turn.role === "user" ? turns[index + 1] : turn).content);
   const answer = { role: "assistant", content: "" };
   try {
     const job = await call("v1/jobs", "POST", {
@@ -95,7 +97,6 @@ async function send(event) {
     answer.job = job.id;
     byId("prompt").value = "";
   } catch (error) {
-    question.refused = true;
     answer.note = error.message;
   }
   turns.push(question, answer);
