@@ -14,14 +14,19 @@ EXPOSE 8001
 ENTRYPOINT ["tokenspool"]
 CMD ["worker"]
 
-FROM base AS cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+FROM base AS gpu
+# Some clusters, such as GKE, mount the driver there and leave finding it to the image.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+FROM gpu AS cuda
 COPY . .
 RUN pip install -c constraints.txt ".[worker,gguf]"
 USER 10001
 
-FROM base AS vllm
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TOKENSPOOL_ENGINE=vllm
+FROM gpu AS vllm
+# torch.compile looks for a C++ compiler.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+ENV TOKENSPOOL_ENGINE=vllm
 COPY . .
 RUN pip install -c worker/constraints-vllm.txt ".[vllm]"
 USER 10001
@@ -36,7 +41,9 @@ ENV TOKENSPOOL_HEALTH_HOST=0.0.0.0 TOKENSPOOL_HEALTH_PORT=8001 TOKENSPOOL_ENGINE
 WORKDIR /src
 COPY . .
 RUN pip install -c worker/constraints-exllamav2.txt ".[exllamav2]"
-RUN MAX_JOBS=4 pip install --no-build-isolation -c worker/constraints-exllamav2.txt wheel flash-attn==2.8.3
+# flash-attn's setup.py imports wheel, so that must be there first.
+RUN pip install -c worker/constraints-exllamav2.txt wheel==0.45.1
+RUN MAX_JOBS=4 pip install --no-build-isolation -c worker/constraints-exllamav2.txt flash-attn==2.8.3
 USER 10001
 EXPOSE 8001
 ENTRYPOINT ["tokenspool"]

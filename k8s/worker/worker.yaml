@@ -52,7 +52,8 @@ spec:
             failureThreshold: 18
           resources:
             requests: {cpu: "2", memory: 4Gi}
-            limits: {memory: 4Gi}
+            # The worker fits its threads and its KV cache to these. Without them it would fit the whole node.
+            limits: {cpu: "2", memory: 4Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

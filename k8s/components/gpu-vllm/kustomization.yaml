@@ -20,7 +20,7 @@ patches:
                 image: tokenspool-worker-vllm:0.1.0
                 resources:
                   requests: {cpu: "4", memory: 24Gi}
-                  limits: {memory: 24Gi, nvidia.com/gpu: 1}
+                  limits: {cpu: null, memory: 24Gi, nvidia.com/gpu: 1}
                 volumeMounts:
                   - {name: shm, mountPath: /dev/shm}
             volumes:
