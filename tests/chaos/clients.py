@@ -27,7 +27,7 @@ class Errand:
     def draw(cls, number, random):
         long = random.random() < 0.1
         tokens = random.randint(50, 100) if long else random.randint(1, 20)
-        body = {"prompt": f"[pace:{0.02 if long else 0.005}]", "max_tokens": tokens, "seed": number}
+        body = {"prompt": "[pace:0.02]" if long else "go", "max_tokens": tokens, "seed": number}
         body["priority"] = random.choices(["high", "normal", "batch"], [1, 6, 3])[0]
         body["n"] = random.choices([1, 2], [9, 1])[0]
         if random.random() < 0.03:

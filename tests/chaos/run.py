@@ -27,7 +27,8 @@ def run_chaos(folder, jobs, faults, seed, *, kinds=tuple(KINDS), engine=SCRIPTED
     # A stack prints its logs as it closes, and they stay in the folder anyway.
     with redirect_stdout(io.StringIO()), Stack(folder, "--appendfsync", "always", lease=lease) as stack:
         apis = [stack.api(wait=False) for _ in range(_APIS)]
-        workers = [stack.worker(engine=engine, slots=_SLOTS, wait=False) for _ in range(_WORKERS)]
+        settings = {"engine": engine, "slots": _SLOTS, "engine_option": {"step_seconds": 0.015}}
+        workers = [stack.worker(wait=False, **settings) for _ in range(_WORKERS)]
         for process in (*apis, *workers):
             process.wait_ready()
         injector = Faults(stack.redis, apis, workers, lease)

@@ -19,7 +19,7 @@ def store(server):
 def claim_all(worker):
     claims = {}
     while job_id := worker.next_message():
-        claims[job_id] = worker.claims.claim(job_id, f"{job_id}-token")
+        claims[job_id] = worker.claims.claim(job_id, f"{job_id}-{worker.name}")
     return claims
 
 
@@ -37,7 +37,7 @@ def test_after_an_outage_a_worker_gets_one_lease_to_be_heard(store):
     store.sweep(after_outage=True)
     assert worker.sync(claims=claims.values()).over == {}
     crash(store, claims)
-    assert worker.sync(claims=claims.values()).over == {"job-token": "queued"}
+    assert worker.sync(claims=claims.values()).over == {"job-a": "queued"}
 
 
 def test_suspects_are_retried_apart_so_a_third_crash_fails_only_its_cause(store):
@@ -82,6 +82,33 @@ def test_a_job_that_lost_its_worker_goes_back_to_the_front(store):
     assert [store.read(job_id).position for job_id in ("first_of_the_next", "a_second")] == [1, 2]
 
 
+def test_a_worker_that_takes_no_messages_is_passed_over_until_it_takes_one(store):
+    healthy = store.worker("healthy")
+    store.submit(submission("running"))
+    deaf = store.worker("deaf")
+    for job_id in ("front", "later"):
+        store.submit(submission(job_id))
+    claim_all(healthy)
+    crash(store, ["front"])
+
+    store.run(store.jobs.cancel("running"))
+    assert list(claim_all(healthy)) == ["front"]
+    assert claim_all(deaf) == {"front": "running"}
+    deaf.sync()
+    assert list(claim_all(deaf)) == ["later"]
+
+
+def test_only_a_message_that_has_left_the_queue_of_a_slow_worker_is_sent_again(store):
+    worker = store.worker("a", slots=3)
+    for job_id in ("claimed", "vanished", "waiting"):
+        store.submit(submission(job_id))
+    worker.claims.claim(worker.next_message(), "token")
+    assert worker.next_message() == "vanished"
+
+    crash(store, ["vanished", "waiting"])
+    assert list(iter(worker.next_message, None)) == ["waiting", "vanished"]
+
+
 def test_one_owners_backlog_does_not_hold_up_another(store):
     for number in range(50):
         store.submit(submission(f"job_{number}", "busy"))
@@ -96,7 +123,7 @@ def test_a_record_removed_by_hand_blocks_nothing(store):
     for job_id in ("running", "queued"):
         store.client.delete(f"tokenspool:job:{job_id}", f"tokenspool:job-data:{job_id}")
 
-    assert worker.sync(claims=claims.values()).over == {"running-token": "gone"}
+    assert worker.sync(claims=claims.values()).over == {"running-a": "gone"}
     assert list(claim_all(worker)) == ["next"]
     store.run(store.jobs.cancel("next"))
     assert not leftovers(store.client)

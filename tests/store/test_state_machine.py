@@ -181,9 +181,9 @@ class StoreMachine(RuleBasedStateMachine):
         assert leased == sorted(client.smembers(f"tokenspool:held:{MODEL}"))
         ranks = [PRIORITIES.index(self.jobs[job_id].submission.priority) for job_id in line]
         assert ranks == sorted(ranks)
+        assert leased or not line, "every worker idles while a job waits"
         for worker, jobs in held.items():
             assert len(jobs) <= worker.slots
-            assert jobs or not line, "a worker idles while a job waits"
             batch = [job_id for job_id in jobs if self.jobs[job_id].submission.priority == "batch"]
             assert len(batch) <= worker.slots - worker.reserved
 

@@ -98,7 +98,8 @@ async def list_jobs(
     last = await jobs.read(after, owner, reveals=False) if after else None
     if after and last is None:
         raise Refusal("invalid_value", "after names no job. List again from the start.", param="after")
-    ids = await jobs.newest(owner, [status] if status else STATUSES, model or None, last and last.created_at, limit + 1)
+    before = last.created_at if last else None
+    ids = await jobs.newest(owner, [status] if status else STATUSES, model or None, before, limit + 1)
     records = await jobs.read_many(ids[:limit], owner)
     views = [job_view(record) for record in records if not record.deleted]
     return json_response(JobList(data=views, has_more=len(ids) > limit))

@@ -1,9 +1,16 @@
 -- Only the worker that a job was sent to can claim it, and only once. The same claim token gets the same answer.
 
+pass_memory_limit()
+-- Even a stale message shows that the worker hears them.
+local worker = key('worker', args.worker)
+if call('EXISTS', worker) == 1 then
+  call('HSET', worker, 'took', now)
+  call('HDEL', worker, 'missed')
+end
+
 local job = read_job(args.id)
 if not job then return {'gone'} end
 
-pass_memory_limit()
 if job.claim ~= args.claim then
   if job.status ~= 'queued' or job.holder ~= args.worker then return {job.status} end
   if expire_if_late(job) then
@@ -12,7 +19,6 @@ if job.claim ~= args.claim then
   end
   job.attempt, job.worker = job.attempt + 1, args.name
   call('HSET', key('job', job.id), 'claim', args.claim, 'attempt', job.attempt, 'worker', job.worker)
-  call('HDEL', key('worker', args.worker), 'missed')
   set_status(job, 'running')
   note(job, 'started')
   if not job.started then

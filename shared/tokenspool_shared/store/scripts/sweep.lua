@@ -27,12 +27,30 @@ each_due('deadlines', function(id)
   expire_if_late(job)
 end)
 
+-- The ids in a worker's queue, if it is working through them. Sending those again would only lengthen the queues.
+local awaited = {}
+local function awaited_by(worker)
+  if not awaited[worker] then
+    awaited[worker] = {}
+    if now - (call('HGET', key('worker', worker), 'took') or 0) < args.lease / 3 then
+      for _, message in ipairs(call('LRANGE', key('queue', worker), 0, -1)) do
+        awaited[worker][cjson.decode(message).headers.id] = true
+      end
+    end
+  end
+  return awaited[worker]
+end
+
 each_due('leases', function(id)
   local job = read_job(id)
   if not job then return forget(id) end
   local claimed = job.status == 'running'
   if claimed and now < resume then
     call('ZADD', key('leases'), resume, id)
+    return
+  end
+  if not claimed and awaited_by(job.holder)[id] then
+    call('ZADD', key('leases'), now + args.lease / 3, id)
     return
   end
   if not claimed and call('EXISTS', key('worker', job.holder)) == 1 then

@@ -25,7 +25,7 @@ local function live_workers(model)
     elseif now - f[1] < f[2] / 2 and call('PUBSUB', 'NUMSUB', key('control', id))[2] > 0 then
       workers[#workers + 1] = {
         id = id, lease = tonumber(f[2]), slots = tonumber(f[3]), reserved = tonumber(f[4]), full = f[5] == '1',
-        missed = f[6] and now - f[6] < 3 * f[2], jobs = call('ZCARD', key('worker-jobs', id)),
+        missed = f[6] and now - f[6] < tonumber(f[2]), jobs = call('ZCARD', key('worker-jobs', id)),
       }
     end
   end
@@ -46,15 +46,25 @@ local function has_room(worker, job)
   return not worker.full and worker.jobs < worker.slots - (job.priority == 'batch' and worker.reserved or 0)
 end
 
--- A worker that lately left a message unclaimed is the last resort.
 local function burden(worker)
-  return worker.jobs / worker.slots + (worker.missed and 1 or 0)
+  return worker.jobs / worker.slots
+end
+
+-- A worker that lately left a message unclaimed is passed over while there is any other. It always has room, so the
+-- front of the line would go to it again and again while later jobs took the slots that work.
+local function takers(model)
+  if call('EXISTS', key('full')) == 1 then return {} end
+  local workers, hearing = live_workers(model), {}
+  for _, worker in ipairs(workers) do
+    if not worker.missed then hearing[#hearing + 1] = worker end
+  end
+  return #hearing > 0 and hearing or workers
 end
 
 local function holder_of_prefix(job, candidates)
   for prefix in string.gmatch(job.prefixes or '', '%S+') do
     local worker = candidates[call('GET', key('affinity', prefix))]
-    if worker then return not worker.missed and worker end
+    if worker then return worker end
   end
 end
 
@@ -113,7 +123,7 @@ local function dispatch(model)
   while true do
     local id = call('ZRANGE', key('line', model), 0, 0)[1]
     if not id then return end
-    workers = workers or call('EXISTS', key('full')) == 1 and {} or live_workers(model)
+    workers = workers or takers(model)
     if #workers == 0 then return end
     local job = read_job(id)
     if job then
