@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.tiny_models import GREEDY, prompt, request, run, tiny_engine
 from tokenspool_worker.engines.interface import SamplingParams
-from tokenspool_worker.engines.transformers.generation import Generation
+from tokenspool_worker.engines.transformers.continuation import Continuation
 from tokenspool_worker.engines.transformers.pages import PagePool
 from tokenspool_worker.engines.transformers.scheduler import Scheduler
 from tokenspool_worker.engines.transformers.speculation.ngram import NgramProposer
@@ -75,12 +75,12 @@ def draft_lengths(sequences, *, right):
     scheduler, cost = Scheduler(PagePool(4000, 16), step_tokens=4096, prefix_cache=False), StepCost(8)
     cost.observe(1, 0.01)
     speculator = Speculator(scheduler, cost, NgramProposer())
-    generations = {str(n): Generation(request(str(n), [*range(9)] * 2, 999), 999, None) for n in range(sequences)}
-    for generation in generations.values():
-        scheduler.add(generation.sequence)
+    continuations = {str(n): Continuation(request(str(n), [*range(9)] * 2, 999), 999, None) for n in range(sequences)}
+    for continuation in continuations.values():
+        scheduler.add(continuation.sequence)
     for step in range(60):
         spans = scheduler.plan()
-        drafts = speculator.propose(spans, generations)
+        drafts = speculator.propose(spans, continuations)
         for span in spans:
             tokens = span.sequence.tokens
             tokens.append(tokens[-9])

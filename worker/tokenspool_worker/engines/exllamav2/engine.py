@@ -13,7 +13,7 @@ from tokenspool_worker.engines.checks import finish_on_arrival, fitted
 from tokenspool_worker.engines.exllamav2.job import Job
 from tokenspool_worker.engines.interface import SequenceRequest, Update
 from tokenspool_worker.engines.joining import joined
-from tokenspool_worker.engines.transformers.generation import Generation
+from tokenspool_worker.engines.transformers.continuation import Continuation
 from tokenspool_worker.engines.transformers.grammar import GrammarCompiler
 
 
@@ -35,12 +35,12 @@ class ExLlamaV2Engine:
         self._ended_on_arrival: dict[str, Update] = {}
         self._load = EngineLoad()
 
-    def prepare(self, request: SequenceRequest) -> Generation:
+    def prepare(self, request: SequenceRequest) -> Continuation:
         request = fitted(request, self._info)
         constraint = self._grammars.compile(request.grammar, request.end_ids) if request.grammar else None
-        return Generation(request, self._info.context, constraint)
+        return Continuation(request, self._info.context, constraint)
 
-    def add(self, prepared: Generation) -> None:
+    def add(self, prepared: Continuation) -> None:
         request = prepared.request
         self.abort(request.id)
         if finish := finish_on_arrival(request):
@@ -64,7 +64,7 @@ class ExLlamaV2Engine:
             if job.ended:
                 del self._jobs[sequence_id]
             elif job.is_finished:
-                self._enqueue(job.generation, job.salt)
+                self._enqueue(job.continuation, job.salt)
         self._measure()
         return updates
 
@@ -83,19 +83,19 @@ class ExLlamaV2Engine:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _enqueue(self, generation: Generation, salt: str) -> None:
+    def _enqueue(self, continuation: Continuation, salt: str) -> None:
         generator = self._generator
-        job = Job(generation, salt, draft_tokens=generator.num_draft_tokens, vocab_size=self._info.vocab_size)
+        job = Job(continuation, salt, draft_tokens=generator.num_draft_tokens, vocab_size=self._info.vocab_size)
         generator.enqueue(job)
-        self._jobs[generation.request.id] = job
+        self._jobs[continuation.request.id] = job
         # `_jobs` keeps the order of arrival, so a sequence's next stretch starts while its pages are still cached.
         arrival = {id(each): index for index, each in enumerate(self._jobs.values())}
-        generator.pending_jobs.sort(key=lambda each: (each.generation.request.priority, arrival[id(each)]))
+        generator.pending_jobs.sort(key=lambda each: (each.continuation.request.priority, arrival[id(each)]))
 
     def _measure(self) -> None:
         generator = self._generator
         self._load = EngineLoad(
-            tokens_in_flight=sum(len(job.generation.sequence.tokens) for job in self._jobs.values()),
+            tokens_in_flight=sum(len(job.continuation.sequence.tokens) for job in self._jobs.values()),
             cache_use=len(generator.referenced_pages) / generator.max_pages,
             full=sum(job.current_new_pages_required() for job in generator.pending_jobs)
             > len(generator.unreferenced_pages),

@@ -9,7 +9,7 @@ import torch
 from tokenspool_shared.errors import Problem, Refusal
 from tokenspool_shared.models import EngineLoad
 from tokenspool_worker.engines.interface import SequenceRequest, Update
-from tokenspool_worker.engines.transformers.generation import Generation
+from tokenspool_worker.engines.transformers.continuation import Continuation
 from tokenspool_worker.engines.transformers.grammar import GrammarCompiler
 from tokenspool_worker.engines.transformers.logits import Logits
 from tokenspool_worker.engines.transformers.request_check import check_request
@@ -43,25 +43,25 @@ class TransformersEngine:
         self._grammars = grammars
         self._context = context
         self._vocab_size = vocab_size
-        self._generations: dict[str, Generation] = {}
+        self._continuations: dict[str, Continuation] = {}
 
-    def prepare(self, request: SequenceRequest) -> Generation:
+    def prepare(self, request: SequenceRequest) -> Continuation:
         check_request(request, context=self._context, vocab_size=self._vocab_size)
         if request.grammar is None:
-            return Generation(request, self._context, None)
+            return Continuation(request, self._context, None)
         if self._grammars is None:
             message = "Structured output needs a model with a tokenizer.json. Leave the format out."
             raise Refusal("unsupported_parameter", message, param="response_format")
-        return Generation(request, self._context, self._grammars.compile(request.grammar, request.end_ids))
+        return Continuation(request, self._context, self._grammars.compile(request.grammar, request.end_ids))
 
-    def add(self, prepared: Generation) -> None:
+    def add(self, prepared: Continuation) -> None:
         self.abort(prepared.request.id)
-        self._generations[prepared.request.id] = prepared
+        self._continuations[prepared.request.id] = prepared
         self._scheduler.add(prepared.sequence)
 
     def abort(self, sequence_id: str) -> None:
-        if generation := self._generations.pop(sequence_id, None):
-            self._scheduler.remove(generation.sequence)
+        if continuation := self._continuations.pop(sequence_id, None):
+            self._scheduler.remove(continuation.sequence)
             self._speculator.forget(sequence_id)
             self._runner.forget(sequence_id)
 
@@ -69,11 +69,11 @@ class TransformersEngine:
         spans = self._scheduler.plan()
         if not spans:
             return []
-        for sequence_id, generation in self._generations.items():
-            if not generation.sequence.pages:
+        for sequence_id, continuation in self._continuations.items():
+            if not continuation.sequence.pages:
                 self._runner.forget(sequence_id)
         try:
-            drafts = self._speculator.propose(spans, self._generations)
+            drafts = self._speculator.propose(spans, self._continuations)
             chunks = [_chunk(span, drafts.get(span.sequence.id, ())) for span in spans]
             started = time.perf_counter()
             logits = self._runner.forward(chunks)
@@ -95,7 +95,7 @@ class TransformersEngine:
 
     def load(self) -> EngineLoad:
         pool = self._scheduler.pool
-        sequences = [generation.sequence for generation in list(self._generations.values())]
+        sequences = [continuation.sequence for continuation in list(self._continuations.values())]
         return EngineLoad(
             tokens_in_flight=sum(len(sequence.tokens) for sequence in sequences),
             cache_use=1 - pool.free / pool.count,
@@ -103,19 +103,19 @@ class TransformersEngine:
         )
 
     def close(self) -> None:
-        for sequence_id in list(self._generations):
+        for sequence_id in list(self._continuations):
             self.abort(sequence_id)
         self._speculator.close()
         self._runner.close()
 
     def _settle(self, span: Span, logits: Logits, rows: range, draft: abc.Sequence[int]) -> Update | None:
-        generation = self._generations[span.sequence.id]
+        continuation = self._continuations[span.sequence.id]
         try:
-            generation.score_prompt(logits, rows)
+            continuation.score_prompt(logits, rows)
             if span.end < len(span.sequence.tokens):
                 self._scheduler.advance(span)
                 return None
-            update = generation.extend(logits, rows.stop - 1 - len(draft), draft)
+            update = continuation.extend(logits, rows.stop - 1 - len(draft), draft)
         except Refusal as refusal:
             return Update(span.sequence.id, error=refusal.problem)
         self._scheduler.advance(span, update.accepted_tokens)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenspool_worker.engines.transformers.generation import Generation
+from tokenspool_worker.engines.transformers.continuation import Continuation
 from tokenspool_worker.engines.transformers.logits import Row
 from tokenspool_worker.engines.transformers.runners.runner import Chunk, Runner
 from tokenspool_worker.engines.transformers.sequence import Sequence
@@ -58,19 +58,19 @@ class DraftModel:
             progress.computed = (index + 1) * size
         return len(sequence.tokens) - progress.computed
 
-    def guess(self, drafts: abc.Mapping[Generation, list[Guess]]) -> dict[Generation, tuple[Guess, float]]:
+    def guess(self, drafts: abc.Mapping[Continuation, list[Guess]]) -> dict[Continuation, tuple[Guess, float]]:
         """One more token for each draft, with its confidence. A sequence with a long backlog only catches up."""
         chunks, budget = {}, max(self._step_tokens, len(drafts))
-        for generation, draft in drafts.items():
+        for continuation, draft in drafts.items():
             if budget:
-                chunks[generation] = self._chunk(generation.sequence, draft, budget)
-                budget -= len(chunks[generation].tokens)
+                chunks[continuation] = self._chunk(continuation.sequence, draft, budget)
+                budget -= len(chunks[continuation].tokens)
         started = time.perf_counter()
         rows = self._runner.forward(list(chunks.values())).rows
         self.cost.observe(sum(len(chunk.tokens) for chunk in chunks.values()), time.perf_counter() - started)
-        for generation, chunk in chunks.items():
-            self._note(generation.sequence, chunk)
-        ready = [(generation, chunk.end) for generation, chunk in chunks.items() if chunk.wanted]
+        for continuation, chunk in chunks.items():
+            self._note(continuation.sequence, chunk)
+        ready = [(continuation, chunk.end) for continuation, chunk in chunks.items() if chunk.wanted]
         return {each: self._pick(each, row, position) for (each, position), row in zip(ready, rows, strict=True)}
 
     def forget(self, sequence_id: str) -> None:
@@ -98,12 +98,12 @@ class DraftModel:
         else:
             progress.guessed += chunk.tokens
 
-    def _pick(self, generation: Generation, row: Row, position: int) -> tuple[Guess, float]:
+    def _pick(self, continuation: Continuation, row: Row, position: int) -> tuple[Guess, float]:
         logits = row[: self._vocab_size]
         if not np.isfinite(top := logits.max()):
             return Guess(0, (self._by_confidence[0], self.hit_rate)), 0.0
         # With the target's own noise, the two models agree far more often than two independent draws would.
-        token = generation.sampler.pick(logits, position)
+        token = continuation.sampler.pick(logits, position)
         weights = np.exp(logits - top)
         confidence = float(weights[token] / weights.sum())
         rate = self._by_confidence[min(int(confidence * _CONFIDENCE_BINS), _CONFIDENCE_BINS - 1)]

@@ -9,7 +9,7 @@ from collections import abc
 from itertools import accumulate
 from operator import mul
 
-from tokenspool_worker.engines.transformers.generation import Generation
+from tokenspool_worker.engines.transformers.continuation import Continuation
 from tokenspool_worker.engines.transformers.scheduler import Scheduler, Span
 from tokenspool_worker.engines.transformers.sequence import Sequence
 from tokenspool_worker.engines.transformers.speculation.draft_model import DraftModel
@@ -25,7 +25,7 @@ _HORIZON = 64
 # While the draft model rests, its record fades, so that it is tried again.
 _RESTING_MEMORY = 0.99
 
-Drafts = dict[Generation, list[Guess]]
+Drafts = dict[Continuation, list[Guess]]
 
 
 class Speculator:
@@ -48,14 +48,14 @@ class Speculator:
         self._confidence = confidence
         self._guesses: dict[str, list[Guess]] = {}
 
-    def propose(self, spans: list[Span], generations: abc.Mapping[str, Generation]) -> dict[str, list[int]]:
+    def propose(self, spans: list[Span], continuations: abc.Mapping[str, Continuation]) -> dict[str, list[int]]:
         """Drafts to follow these spans, by sequence id, with pages reserved for them."""
         self._guesses = {}
         if not self._ngrams and not self._model:
             return {}
         tokens = sum(span.end - span.start for span in spans)
         spare = self._scheduler.budget - tokens
-        flowing = [generations[each.sequence.id] for each in spans if each.start == len(each.sequence.tokens) - 1]
+        flowing = [continuations[each.sequence.id] for each in spans if each.start == len(each.sequence.tokens) - 1]
         limits = {each: min(self._length or _LONGEST_DRAFT, each.remaining - 1, spare) for each in flowing}
         limits = {each: limit for each, limit in limits.items() if limit > 0}
         drafts = {each: self._ngrams.propose(each.sequence, n) if self._ngrams else [] for each, n in limits.items()}
@@ -82,20 +82,20 @@ class Speculator:
         if self._model:
             self._model.close()
 
-    def _select(self, drafts: Drafts, tokens: int, spare: int) -> dict[Generation, int]:
+    def _select(self, drafts: Drafts, tokens: int, spare: int) -> dict[Continuation, int]:
         """Take the likeliest guesses of the whole batch while each raises the expected tokens a second."""
         chances = [
-            (chance, generation)
-            for generation, draft in drafts.items()
+            (chance, continuation)
+            for continuation, draft in drafts.items()
             for chance in accumulate((guess.odds for guess in draft), mul)
         ]
         chances.sort(key=lambda pair: -pair[0])
-        lengths: dict[Generation, int] = {}
+        lengths: dict[Continuation, int] = {}
         expected = float(tokens)
-        for taken, (chance, generation) in enumerate(chances[:spare]):
+        for taken, (chance, continuation) in enumerate(chances[:spare]):
             if not self._length and chance <= self._price(expected, tokens + taken):
                 break
-            lengths[generation] = lengths.get(generation, 0) + 1
+            lengths[continuation] = lengths.get(continuation, 0) + 1
             expected += chance
         return lengths
 
@@ -106,24 +106,24 @@ class Speculator:
             return math.inf
         return max(_LEAST_CHANCE, expected * (self.cost.seconds(tokens + 1) - step + drafting) / step)
 
-    def _ask_model(self, model: DraftModel, copied: Drafts, limits: dict[Generation, int], tokens: int) -> Drafts:
+    def _ask_model(self, model: DraftModel, copied: Drafts, limits: dict[Continuation, int], tokens: int) -> Drafts:
         drafts: Drafts = {}
-        for generation, copy in copied.items():
-            sequence = generation.sequence
+        for continuation, copy in copied.items():
+            sequence = continuation.sequence
             if (copy and copy[0].odds >= model.hit_rate.value) or len(sequence.tokens) >= model.context:
                 continue
-            reading = model.cost.seconds(model.backlog(sequence)) / min(generation.remaining, _HORIZON)
+            reading = model.cost.seconds(model.backlog(sequence)) / min(continuation.remaining, _HORIZON)
             price = self._price(tokens, tokens, reading + model.cost.seconds(len(copied)) / len(copied))
             if self._length or model.hit_rate.value - (copy[0].odds if copy else 0) / 2 > price:
-                drafts[generation] = []
+                drafts[continuation] = []
         if not drafts:
             model.hit_rate.fade(_RESTING_MEMORY)
         growing = dict(drafts)
         while growing:
             guesses = model.guess(growing)
-            for generation, (guess, confidence) in guesses.items():
+            for continuation, (guess, confidence) in guesses.items():
                 if confidence >= (self._confidence or 0):
-                    drafts[generation].append(guess)
+                    drafts[continuation].append(guess)
             drafted = sum(map(len, drafts.values()))
             expected = tokens + sum(sum(accumulate((g.odds for g in draft), mul)) for draft in drafts.values())
             price = self._price(expected, tokens + drafted, model.cost.seconds(len(growing)) / len(growing))
@@ -132,13 +132,18 @@ class Speculator:
                 for each, (_, confidence) in guesses.items()
                 if confidence >= (self._confidence or 0) and self._goes_on(model, each, drafts[each], limits, price)
             }
-        return {generation: draft for generation, draft in drafts.items() if draft}
+        return {continuation: draft for continuation, draft in drafts.items() if draft}
 
     def _goes_on(
-        self, model: DraftModel, generation: Generation, draft: list[Guess], limits: dict[Generation, int], price: float
+        self,
+        model: DraftModel,
+        continuation: Continuation,
+        draft: list[Guess],
+        limits: dict[Continuation, int],
+        price: float,
     ) -> bool:
-        sequence, length = generation.sequence, len(draft)
-        if length >= min(limits[generation], model.context - len(sequence.tokens)):
+        sequence, length = continuation.sequence, len(draft)
+        if length >= min(limits[continuation], model.context - len(sequence.tokens)):
             return False
         if not self._length and math.prod(guess.odds for guess in draft) * model.hit_rate.value <= price:
             return False

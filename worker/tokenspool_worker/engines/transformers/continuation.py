@@ -10,7 +10,7 @@ from tokenspool_worker.engines.transformers.sampler import Sampler, logprob_of
 from tokenspool_worker.engines.transformers.sequence import Sequence
 
 
-class Generation:
+class Continuation:
     def __init__(self, request: SequenceRequest, context: int, constraint: Constraint | None) -> None:
         self.request = request
         self.sampler = Sampler(request.sampling, request.choice, request.prompt_ids)
