@@ -1,5 +1,5 @@
 #!/bin/sh
-# Sets up whatever is missing: .venv/ with the project and one extra, and Redis.
+# Sets up whatever is missing: .venv/ with the project and one extra, Redis, and for `dev` the tests' programs.
 # Usage: scripts/setup.sh [EXTRA]    (default: worker). PYTHON names the interpreter for a new .venv/.
 set -eu
 cd "$(dirname "$0")/.."
@@ -83,6 +83,14 @@ install_redis() {
         fail "Redis could not be installed. Install redis-server or valkey-server, and run this again."
 }
 
+# The tests compile the CPU kernels and open the console. What cannot be had here fails its tests, by name.
+install_test_programs() {
+    has cc || apt_install build-essential || say "No C compiler was found. Install gcc or clang."
+    has chromium || has chromium-browser || has google-chrome || [ -d "/Applications/Google Chrome.app" ] ||
+        apt_install chromium || say "Chromium was not found. Install it for the console's tests."
+}
+
 make_venv
 install_redis
+if [ "$extra" = dev ]; then install_test_programs; fi
 install_project

@@ -54,6 +54,14 @@ def test_it_installs_once_and_again_only_for_a_change_or_another_extra(machine):
     assert "-e .[worker]" in machine.set_up()
 
 
+def test_only_the_tests_set_up_installs_a_browser(machine):
+    for name in ("redis-server", "cc", "apt-get"):
+        machine.add(name)
+    machine.add("sudo", '"$@"', quiet=True)
+    assert "chromium" not in machine.set_up()
+    assert "--no-install-recommends chromium" in machine.set_up("dev")
+
+
 def test_a_failed_install_is_tried_again(machine):
     machine.add("redis-server")
     (machine.checkout / "pip-fails").touch()
