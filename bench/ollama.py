@@ -15,7 +15,7 @@ from tests.support.programs import conda_program
 @contextmanager
 def ollama(model):
     """Gives the port of a server that knows the model as `peer`."""
-    program, port = conda_program("ollama=*=cpu*", "ollama"), free_port()
+    program, port = conda_program("ollama", "ollama", build="cpu*"), free_port()
     home = RESULTS / "ollama" / model.rpartition("/")[2]
     home.mkdir(parents=True, exist_ok=True)
     env = {

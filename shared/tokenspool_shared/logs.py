@@ -13,7 +13,7 @@ from tokenspool_shared.settings.logs import LogSettings
 _BUILT_IN = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime", "color_message", "data"}
 _OURS = ("tokenspool", "tokenspool_api", "tokenspool_shared", "tokenspool_worker")
 # These libraries log each request or task at INFO, with URLs that may hold tokens.
-_CHATTY = ("celery", "kombu", "httpx", "httpcore", "urllib3", "uvicorn.access")
+_CHATTY = ("celery", "kombu", "httpx", "httpx2", "httpcore", "httpcore2", "urllib3", "uvicorn.access")
 # Nothing of ours logs these, but a library's message or traceback may quote a URL or a header.
 _SECRET = re.compile(r"([?&]token=|\bBearer (?=[\w.~+/-]{8})|\btsk_|://[^/\s:@]*:(?=[^/\s@]+@))[\w.~+/%=-]+")
 

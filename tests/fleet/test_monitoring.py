@@ -13,6 +13,8 @@ from tests.support.processes import ROOT, Process, free_port, wait_until
 from tests.support.programs import conda_program
 from tests.support.stack import Stack
 
+pytestmark = pytest.mark.deploy
+
 MONITORING = ROOT / "monitoring"
 DASHBOARD = json.loads((MONITORING / "grafana/dashboards/tokenspool.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]

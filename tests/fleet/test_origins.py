@@ -1,9 +1,12 @@
+import httpx
 import pytest
 from pydantic import ValidationError
 
 from tests.support.fleet import ADMIN, ADMIN_KEY, bearer, post_job, refusal
 from tests.support.stack import Stack
+from tokenspool_api.app import create_app
 from tokenspool_shared.settings.access import AccessSettings
+from tokenspool_shared.settings.api import ApiSettings
 
 LISTED = "https://app.example"
 
@@ -50,6 +53,14 @@ def test_a_keyless_loopback_api_refuses_a_foreign_host(api, host):
 @pytest.mark.parametrize("host", ["localhost:8000", "LOCALHOST", "[::1]:8000", "127.0.0.2", "llm.example:443"])
 def test_local_and_listed_hosts_are_served(api, host):
     assert api.http.get("/v1/jobs", headers={"Host": host}).status_code == 200
+
+
+async def test_listing_hosts_turns_the_check_on_beyond_loopback(stack):
+    settings = ApiSettings(host="0.0.0.0", no_auth=True, allowed_hosts="api", redis_url=stack.redis.url)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app := create_app(settings))) as http:
+        assert (await http.get("http://api/v1/jobs")).status_code == 200
+        assert refusal(await http.get("http://other.example/v1/jobs")) == (403, "host_not_allowed")
+    await app.state.services.database.close()
 
 
 def test_an_api_with_keys_answers_to_any_host(stack):

@@ -10,7 +10,7 @@ from tests.support.processes import ROOT
 TOOLS = ROOT / ".tools"
 
 
-def conda_program(package, program):
+def conda_program(package, program, build="*"):
     """The program from PATH, or else from `package`, which is installed once into `.tools/`."""
     if found := shutil.which(program):
         return Path(found)
@@ -19,7 +19,7 @@ def conda_program(package, program):
     with (TOOLS / f"{package}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / "bin" / program).exists():
-            _install(package, prefix)
+            _install(f"{package}=*={build}", prefix)
     assert (prefix / "bin" / program).exists(), f"conda-forge's {package} has no program {program}"
     return prefix / "bin" / program
 

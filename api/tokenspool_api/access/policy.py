@@ -32,14 +32,16 @@ class Policy:
     def __init__(self, store: AccessStore, settings: ApiSettings) -> None:
         self._store = store
         self._settings = settings
-        self._on_loopback = is_loopback(settings.host)
-        self.keyring = Keyring(store, settings, exposed=not self._on_loopback)
+        on_loopback = is_loopback(settings.host)
+        # In a container the API listens on every address, though its port may be published on loopback alone.
+        self._checks_host = on_loopback or bool(settings.allowed_hosts)
+        self.keyring = Keyring(store, settings, exposed=not on_loopback)
         self.origins = Origins(settings)
 
     async def admit(self, scope: Scope, headers: Headers) -> Caller:
         """The caller, or a `Refusal`."""
         key, host = _bearer(headers), headers.get(b"host", b"")
-        if self._on_loopback and not self.origins.is_local(host):
+        if self._checks_host and not self.origins.is_local(host):
             await self._check_foreign_host(host, key)
         if scope["method"] in ("GET", "HEAD") and self._is_public(scope, key):
             return NOBODY

@@ -19,7 +19,8 @@ class AccessSettings(Settings):
     no_auth: bool = Field(False, description="Allow listening beyond loopback without any key.")
     allowed_origins: CommaList[str] = Field([], description="Web origins that may call the API, or `*`.")
     allowed_hosts: CommaList[str] = Field(
-        [], description="Host names besides loopback's by which a keyless API on loopback may be called."
+        [],
+        description="Host names besides loopback's that a keyless API answers to. Setting it turns the check on anywhere.",
     )
     owner_requests_per_minute: int | None = Field(
         None, ge=1, description="The most requests a minute, for an owner with no limit of its own."
