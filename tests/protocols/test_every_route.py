@@ -1,8 +1,8 @@
 """What running as a job gives to each protocol."""
 
+import itertools
 import json
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from huggingface_hub import InferenceClient
@@ -40,7 +40,7 @@ def test_a_client_that_leaves_cancels_its_job(scripted, route, stream):
 def test_each_clients_stream_goes_on_through_a_killed_worker(stack):
     first, api = stack.worker(wait=False), stack.api()
     first.wait_ready()
-    prompt, count = "[pace:0.1]", 60
+    prompt, count = SLOW, 8000
     with openai_client(api) as client, InferenceClient(base_url=api.url, token="unused") as hub:
         options = {"model": MODEL, "stream": True, "extra_body": {"seed": 1}}
         chunks = client.chat.completions.create(messages=user(prompt), max_tokens=count, **options)
@@ -50,10 +50,11 @@ def test_each_clients_stream_goes_on_through_a_killed_worker(stack):
             (getattr(event, "delta", "") for event in events),
             hub.text_generation(prompt, stream=True, seed=1, max_new_tokens=count),
         ]
-        starts = [next(filter(None, stream)) for stream in streams]
+        wait_until(lambda: sum(bool(job["text"]) for job in api.http.get("/v1/jobs").json()["data"]) == 3)
         first.kill()
+        length = 20 + max(len(job["text"]) for job in api.http.get("/v1/jobs").json()["data"])
         stack.worker(wait=False)
-        with ThreadPoolExecutor(3) as pool:
-            texts = list(pool.map(lambda start, rest: start + "".join(rest), starts, streams))
-    assert texts == [expected_text(1, count)] * 3
-    assert [job["attempt"] for job in api.http.get("/v1/jobs").json()["data"]] == [2] * 3
+        texts = ["".join(itertools.islice(filter(None, stream), length)) for stream in streams]
+        attempts = [job["attempt"] for job in api.http.get("/v1/jobs").json()["data"]]
+    assert texts == [expected_text(1, length)] * 3
+    assert attempts == [2] * 3

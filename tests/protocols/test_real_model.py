@@ -98,4 +98,4 @@ def test_tgi_streams_what_it_returns_and_follows_a_grammar(real):
         tokens = [each.token for each in hub.text_generation(prompt, max_new_tokens=10, details=True, stream=True)]
         assert [(each.id, each.text) for each in tokens] == [(each.id, each.text) for each in whole.details.tokens]
         grammar = {"type": "json", "value": Trip.model_json_schema()}
-        assert set(json.loads(hub.text_generation("A trip:", grammar=grammar))) == {"city", "days"}
+        assert set(json.loads(hub.text_generation("A trip:", grammar=grammar, max_new_tokens=60))) == {"city", "days"}

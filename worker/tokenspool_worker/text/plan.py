@@ -7,6 +7,7 @@ from tokenspool_shared.errors import Refusal
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.requests import GenerateRequest, Grammar, Prompt, Sampling
+from tokenspool_worker.text.closed_schema import closed
 from tokenspool_worker.text.conversation import render_conversation
 from tokenspool_worker.text.detokenizer import Detokenizer
 from tokenspool_worker.text.infill import Infill
@@ -53,6 +54,8 @@ def plan_job(request: GenerateRequest, defaults: Sampling, tokenizer: Tokenizer,
     sampling = resolve_sampling(request.sampling, defaults, info)
     candidates = _count_candidates(request, info)
     tools, grammar = plan_tools(request, tokenizer.chat_template)
+    if grammar and grammar.json_schema:
+        grammar = Grammar(json_schema=closed(grammar.json_schema))
     _check_capabilities(request, grammar, info)
     if grammar:
         sampling = sampling.model_copy(update={"ignore_eos": None})
