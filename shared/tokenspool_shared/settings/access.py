@@ -20,7 +20,7 @@ class AccessSettings(Settings):
     allowed_origins: CommaList[str] = Field([], description="Web origins that may call the API, or `*`.")
     allowed_hosts: CommaList[str] = Field(
         [],
-        description="Host names besides loopback's that a keyless API answers to. Setting it turns the check on anywhere.",
+        description="Names besides loopback's that a keyless API answers to. Once set, it holds on any address.",
     )
     owner_requests_per_minute: int | None = Field(
         None, ge=1, description="The most requests a minute, for an owner with no limit of its own."
