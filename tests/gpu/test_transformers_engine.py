@@ -40,6 +40,16 @@ def test_16_bit_weights_use_the_paged_kernel_where_torch_has_one(kind, cache):
         assert [each.logprob for each in output.logprobs] == pytest.approx(expected, abs=0.1)
 
 
+def test_a_seed_gives_the_text_that_it_gives_on_a_cpu():
+    sampling = SamplingParams(seed=3, top_k=40, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.3)
+    requests = [request(str(n), each, sampling=sampling) for n, each in enumerate(PROMPTS)]
+    on_gpu, on_cpu = (
+        [output.tokens for output in run(tiny_engine(model=ON_GPU | {"device": device})[0], *requests)]
+        for device in ("cuda", "cpu")
+    )
+    assert on_gpu == on_cpu
+
+
 def test_a_step_waits_for_the_gpu_no_more_often_with_more_sequences():
     def waits(sequences):
         engine, _ = tiny_engine(model=ON_GPU | {"dtype": torch.float16})

@@ -4,6 +4,7 @@ from collections import abc
 
 from tokenspool_shared.errors import Refusal
 from tokenspool_worker.engines.interface import Logprob, SequenceRequest, Update
+from tokenspool_worker.engines.transformers.batch_sampler import Draw
 from tokenspool_worker.engines.transformers.grammar import Constraint
 from tokenspool_worker.engines.transformers.logits import Logits
 from tokenspool_worker.engines.transformers.sampler import Sampler, logprob_of
@@ -38,14 +39,27 @@ class Continuation:
                 _check_finite(logits, row)
                 self._prompt_logprobs.append(logprob_of(logits.rows[row], token, self.request.logprobs or 0))
 
-    def extend(self, logits: Logits, first_row: int, draft: abc.Sequence[int]) -> Update:
-        """Draw the next token, and go on for as long as the draft had guessed the token drawn."""
+    def draws(self, first_row: int, draft: abc.Sequence[int]) -> list[Draw]:
+        """What `extend` may need sampled. A grammar's masks are on the host, so its sequence is sampled there."""
+        if self._constraint or self.sampler.takes_best:
+            return []
+        position = len(self.sequence.tokens)
+        return [Draw(first_row + n, position + n, self.sampler.after(draft[:n])) for n in range(len(draft) + 1)]
+
+    def extend(
+        self, logits: Logits, first_row: int, draft: abc.Sequence[int], picked: abc.Mapping[int, int] | None = None
+    ) -> Update:
+        """Draw the next token, and go on for as long as the draft had guessed the token drawn.
+
+        `picked` has the tokens of the rows that have been sampled already.
+        """
         request, tokens = self.request, self.sequence.tokens
         start, accepted, logprobs = len(tokens), 0, []
         for row, guess in enumerate([*draft, None], first_row):
             if not self.remaining:
                 break
-            token = self._draw(logits, row)
+            _check_finite(logits, row)
+            token = picked[row] if picked and row in picked else self._draw(logits, row)
             if request.logprobs is not None:
                 logprobs.append(logprob_of(logits.rows[row], token, request.logprobs))
             tokens.append(token)
@@ -67,7 +81,6 @@ class Continuation:
         )
 
     def _draw(self, logits: Logits, row: int) -> int:
-        _check_finite(logits, row)
         if self._constraint is None and self.sampler.takes_best:
             return logits.best[row]
         allowed = self._constraint.allowed() if self._constraint else None

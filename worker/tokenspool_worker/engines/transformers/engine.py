@@ -9,6 +9,7 @@ import torch
 from tokenspool_shared.errors import Problem, Refusal
 from tokenspool_shared.models import EngineLoad
 from tokenspool_worker.engines.interface import SequenceRequest, Update
+from tokenspool_worker.engines.transformers.batch_sampler import Draw, pick_all
 from tokenspool_worker.engines.transformers.continuation import Continuation
 from tokenspool_worker.engines.transformers.grammar import GrammarCompiler
 from tokenspool_worker.engines.transformers.logits import Logits
@@ -79,13 +80,15 @@ class TransformersEngine:
             logits = self._runner.forward(chunks)
             if logits.best:
                 self._speculator.cost.observe(sum(len(each.tokens) for each in chunks), time.perf_counter() - started)
+            picked = {} if logits.on_device is None else pick_all(logits.on_device, self._draws(chunks, drafts))
         except (MemoryError, RuntimeError) as error:
             if not _is_out_of_memory(error):
                 raise
             return self._shrink(spans)
         updates, row = [], 0
         for span, chunk in zip(spans, chunks, strict=True):
-            if update := self._settle(span, logits, range(row, row + chunk.wanted), drafts.get(span.sequence.id, ())):
+            rows = range(row, row + chunk.wanted)
+            if update := self._settle(span, logits, rows, drafts.get(span.sequence.id, ()), picked):
                 updates.append(update)
             row += chunk.wanted
         for update in updates:
@@ -108,14 +111,25 @@ class TransformersEngine:
         self._speculator.close()
         self._runner.close()
 
-    def _settle(self, span: Span, logits: Logits, rows: range, draft: abc.Sequence[int]) -> Update | None:
+    def _draws(self, chunks: list[Chunk], drafts: abc.Mapping[str, list[int]]) -> list[Draw]:
+        draws, rows = [], 0
+        for chunk in chunks:
+            continuation, draft = self._continuations[chunk.sequence_id], drafts.get(chunk.sequence_id, ())
+            rows += chunk.wanted
+            if chunk.end >= len(continuation.sequence.tokens):
+                draws += continuation.draws(rows - 1 - len(draft), draft)
+        return draws
+
+    def _settle(
+        self, span: Span, logits: Logits, rows: range, draft: abc.Sequence[int], picked: dict[int, int]
+    ) -> Update | None:
         continuation = self._continuations[span.sequence.id]
         try:
             continuation.score_prompt(logits, rows)
             if span.end < len(span.sequence.tokens):
                 self._scheduler.advance(span)
                 return None
-            update = continuation.extend(logits, rows.stop - 1 - len(draft), draft)
+            update = continuation.extend(logits, rows.stop - 1 - len(draft), draft, picked)
         except Refusal as refusal:
             return Update(span.sequence.id, error=refusal.problem)
         self._scheduler.advance(span, update.accepted_tokens)

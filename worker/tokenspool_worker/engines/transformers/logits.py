@@ -10,21 +10,27 @@ Row = npt.NDArray[np.float32]
 
 
 class Logits:
-    """[rows, vocabulary]. However many sequences read them, a GPU is waited for at most twice."""
+    """[rows, vocabulary]. However many sequences read them, a GPU is waited for once for each property."""
 
     def __init__(self, values: torch.Tensor | Row) -> None:
-        self._values = values
+        self.values = values
+
+    @property
+    def on_device(self) -> torch.Tensor | None:
+        """The values, where reading `rows` would mean fetching them from a GPU."""
+        return self.values if isinstance(self.values, torch.Tensor) and not self.values.is_cpu else None
 
     @cached_property
     def rows(self) -> Row:
-        return self._values if isinstance(self._values, np.ndarray) else self._values.float().cpu().numpy()
+        # Widened after the copy, since a GPU that has just fitted the step may have no room for more.
+        return self.values if isinstance(self.values, np.ndarray) else self.values.cpu().float().numpy()
 
     @cached_property
     def best(self) -> list[int]:
         """The likeliest token of each row, or -1 where its logit is not a finite number."""
         found: list[int]
-        if isinstance(self._values, torch.Tensor) and not self._values.is_cpu:
-            top, tokens = self._values.max(dim=1)
+        if self.on_device is not None:
+            top, tokens = self.on_device.max(dim=1)
             found = tokens.where(top.isfinite(), -1).tolist()
         else:
             best = self.rows.argmax(axis=1)

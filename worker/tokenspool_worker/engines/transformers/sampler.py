@@ -1,8 +1,9 @@
 """Chooses tokens. The noise is a function of (seed, choice, position), so one seed gives one text in any batch."""
 
+import copy
 import hashlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -10,19 +11,19 @@ import numpy.typing as npt
 from tokenspool_worker.engines.interface import Logprob, SamplingParams
 from tokenspool_worker.engines.transformers.logits import Row
 
-_BLOCK = 256
+BLOCK = 256
 _GREEDY_BELOW = 1e-5
-_LARGEST = float(np.finfo(np.float32).max) / 4
+LARGEST = float(np.finfo(np.float32).max) / 4
 
 
 class Sampler:
     def __init__(self, params: SamplingParams, choice: int, prompt_ids: Iterable[int]) -> None:
-        self._params = params
+        self.params = params
         self._key = f"{params.seed}/{choice}/"
         self._seen = set(prompt_ids) if params.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
-        self._bias_ids = np.fromiter(params.logit_bias.keys(), np.intp)
-        self._bias = np.fromiter(params.logit_bias.values(), np.float64)
+        biases = np.fromiter(params.logit_bias.values(), np.float64).clip(-LARGEST, LARGEST)
+        self.biases = np.fromiter(params.logit_bias.keys(), np.intp), biases
         self._penalises = bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
         self._adjusts = self._penalises or bool(params.logit_bias)
         self.greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1 or params.top_p == 0
@@ -34,6 +35,30 @@ class Sampler:
             self._seen.add(token)
             self._counts[token] += 1
 
+    def after(self, tokens: Sequence[int]) -> "Sampler":
+        """The sampler that this one would be, had it recorded these tokens too."""
+        if not tokens or not self._penalises:
+            return self
+        later = copy.copy(self)
+        later._seen, later._counts = self._seen.union(tokens), self._counts + Counter(tokens)
+        return later
+
+    def repetitions(self) -> tuple[npt.NDArray[np.intp], float]:
+        """The tokens that the repetition penalty applies to, and the penalty."""
+        penalty = self.params.repetition_penalty
+        return np.fromiter(self._seen if penalty != 1 else (), np.intp), max(penalty, 1e-30)
+
+    def penalties(self) -> tuple[npt.NDArray[np.intp], Row]:
+        """The output's tokens, and what the presence and frequency penalties add to the logit of each."""
+        counts = np.fromiter(self._counts.values(), np.float32)
+        amounts: Row = -(self.params.presence_penalty + self.params.frequency_penalty * counts)
+        return np.fromiter(self._counts, np.intp), amounts
+
+    def noise(self, position: int, blocks: int) -> npt.NDArray[np.float64]:
+        """[BLOCK + blocks]. Dividing a weight by this exponential noise is adding Gumbel noise to its logarithm."""
+        bits = hashlib.shake_128(f"{self._key}{position}".encode()).digest(4 * (BLOCK + blocks))
+        return -np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)
+
     def pick(self, logits: Row, position: int, allowed: npt.NDArray[np.bool_] | None = None) -> int:
         scores = self._adjusted(logits) if self._adjusts else logits
         if allowed is not None:
@@ -41,24 +66,22 @@ class Sampler:
         if self.greedy:
             return int(scores.argmax())
         with np.errstate(over="ignore"):
-            weights = np.exp((scores - scores.max()) / np.float32(self._params.temperature))
+            weights = np.exp((scores - scores.max()) / np.float32(self.params.temperature))
         return self._draw(self._truncated(weights), position)
 
     def _adjusted(self, logits: Row) -> Row:
-        params, scores = self._params, logits.copy()
-        if params.repetition_penalty != 1:
-            ids = np.fromiter(self._seen, np.intp)
-            seen, penalty = scores[ids].astype(np.float64), max(params.repetition_penalty, 1e-30)
-            scores[ids] = np.where(seen > 0, seen / penalty, seen * penalty).clip(-_LARGEST, _LARGEST)
-        if self._counts:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            scores[np.fromiter(self._counts, np.intp)] -= params.presence_penalty + params.frequency_penalty * counts
-        scores[self._bias_ids] += self._bias.clip(-_LARGEST, _LARGEST)
+        scores = logits.copy()
+        if self.params.repetition_penalty != 1:
+            ids, penalty = self.repetitions()
+            seen = scores[ids].astype(np.float64)
+            scores[ids] = np.where(seen > 0, seen / penalty, seen * penalty).clip(-LARGEST, LARGEST)
+        for ids, amounts in (self.penalties(), self.biases):
+            scores[ids] += amounts
         return scores
 
     def _truncated(self, weights: Row) -> Row:
         """Apply top-k, top-p and min-p, in that order. The likeliest token weighs 1."""
-        params = self._params
+        params = self.params
         if 0 < params.top_k < len(weights):
             weights *= weights >= np.partition(weights, -params.top_k)[-params.top_k]
         if params.top_p < 1:
@@ -73,12 +96,10 @@ class Sampler:
 
     def _draw(self, weights: Row, position: int) -> int:
         """Gumbel-max, first among blocks of tokens and then within the winner, which needs little noise."""
-        blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-        bits = hashlib.shake_128(f"{self._key}{position}".encode()).digest(4 * (_BLOCK + len(blocks)))
-        # Dividing a weight by exponential noise is adding Gumbel noise to its logarithm.
-        noise = -np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)
-        first = int((blocks / noise[_BLOCK:]).argmax()) * _BLOCK
-        within = weights[first : first + _BLOCK]
+        blocks = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK))
+        noise = self.noise(position, len(blocks))
+        first = int((blocks / noise[BLOCK:]).argmax()) * BLOCK
+        within = weights[first : first + BLOCK]
         return first + int((within / noise[: len(within)]).argmax())
 
 
