@@ -12,12 +12,9 @@ from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.devices import resolve_device
 from tokenspool_worker.engines.sources import fetch_model
-from tokenspool_worker.engines.transformers.loading.causal import (
-    check_model,
-    check_options,
-    load_causal_lm,
-    weights_bytes,
-)
+from tokenspool_worker.engines.transformers.loading.causal import check_model, check_options, load_causal_lm
+from tokenspool_worker.engines.transformers.loading.footprint import weights_bytes
+from tokenspool_worker.engines.transformers.runners.architecture import check_context
 
 PROMPT = torch.arange(10, 60)[None]
 
@@ -99,6 +96,14 @@ def test_rope_scaling_keeps_the_base_and_widens_the_context(tiny, given, rope, c
     assert model.config.max_position_embeddings == context
     assert torch.allclose(logits(model), logits(stock), atol=1e-4)
     assert not torch.allclose(logits(model), logits(load(tiny)), atol=0.1)
+
+
+@pytest.mark.parametrize("kind", ["linear", "dynamic", "yarn"])
+def test_rope_scaling_allows_a_context_of_the_trained_length_times_the_factor(tiny, kind):
+    config = check(tiny, engine_option={"rope_scaling": {"rope_type": kind, "factor": 2}})
+    check_context(config, 2048)
+    with pytest.raises(StartError, match="the model's is 2048"):
+        check_context(config, 2049)
 
 
 def test_rope_scaling_leaves_sliding_layers_alone(tmp_path):

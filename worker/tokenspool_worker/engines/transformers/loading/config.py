@@ -84,5 +84,8 @@ def _scale_rope(config: PreTrainedConfig, options: LoadOptions, source: Source) 
         # Dynamic scaling starts where `max_position_embeddings` ends, so that stays.
         if scaling.rope_type != "dynamic":
             config.max_position_embeddings = int(rope.get("original_max_position_embeddings", trained) * scaling.factor)
+        # Linear parameters have no key for the trained length, without which the factor would be applied again.
+        if scaling.rope_type == "linear":
+            config.original_max_position_embeddings = trained
     config.rope_parameters = stored | {"full_attention": rope} if "full_attention" in stored else rope
     config.validate_rope()

@@ -6,6 +6,8 @@ from typing import Any
 from tokenspool_shared.errors import StartError
 from tokenspool_worker.engines.transformers.runners.runner import Unsuitable
 
+_TRAINED_LENGTH = "original_max_position_embeddings"
+
 
 def model_context(config: Any) -> int | None:
     for name in ("max_position_embeddings", "max_seq_len", "seq_length", "context_length"):
@@ -18,7 +20,8 @@ def check_context(config: Any, context: int) -> None:
     limit = model_context(config)
     rope = getattr(config, "rope_parameters", None) or {}
     if limit and rope.get("rope_type") in ("linear", "dynamic", "yarn"):
-        limit = max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
+        trained = rope.get(_TRAINED_LENGTH) or getattr(config, _TRAINED_LENGTH, None) or limit
+        limit = max(limit, int(trained * (rope.get("factor") or 1)))
     if limit and context > limit:
         raise StartError(f"`context` is {context}, and the model's is {limit}. Lower it, or scale the model's RoPE.")
 
@@ -30,7 +33,7 @@ def rope_limit(config: Any) -> int | None:
     for rope in [parameters, *(each for each in parameters.values() if isinstance(each, dict))]:
         kind = rope.get("rope_type") or ""
         if kind == "longrope":
-            limits.append(rope["original_max_position_embeddings"])
+            limits.append(rope[_TRAINED_LENGTH])
         elif "dynamic" in kind:
             limits.append(config.max_position_embeddings)
     return min(limits, default=None)
