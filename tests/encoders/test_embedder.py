@@ -43,12 +43,12 @@ def test_the_context_is_filled_to_the_last_token(loaded):
     [
         (["a", "a " * 255], None, "context_length_exceeded", "Input 1 has 257 tokens.*at most 256"),
         ([[5] * 257], None, "context_length_exceeded", "Input 0 has 257 tokens"),
-        (["a", [30522]], None, "invalid_request", "Input 1 has the token id 30522"),
-        ([[-1]], None, "invalid_request", "token id -1"),
-        ([[]], None, "invalid_request", "no tokens"),
-        (["\ud800"], None, "invalid_request", "not valid Unicode"),
-        (["a"], 385, "invalid_request", "1 to 384"),
-        (["a"], 0, "invalid_request", "1 to 384"),
+        (["a", [30522]], None, "invalid_value", "Input 1 has the token id 30522"),
+        ([[-1]], None, "invalid_value", "token id -1"),
+        ([[]], None, "invalid_value", "no tokens"),
+        (["\ud800"], None, "invalid_value", "not valid Unicode"),
+        (["a"], 385, "invalid_value", "1 to 384"),
+        (["a"], 0, "invalid_value", "1 to 384"),
     ],
 )
 def test_bad_input_is_refused_before_it_joins_a_batch(loaded, inputs, dimensions, code, message):

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 
 from tests.encoders.loading import load, vectors
 from tokenspool_shared.errors import StartError
-from tokenspool_worker.engines.encoders.load import encoder_kind
+from tokenspool_worker.engines.encoders.layout import encoder_kind
 from tokenspool_worker.engines.sources import Source
 
 TEXTS = ["a", "Some Words", "far more letters than this small model has any room for"]

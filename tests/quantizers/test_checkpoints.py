@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.loading.tiny_gguf import write_gguf
 from tests.quantizers.running import assert_generates_like, likeness, load_engine, load_model
 from tokenspool_shared.errors import StartError
-from tokenspool_worker.engines.transformers.loading.causal import weights_bytes
+from tokenspool_worker.engines.transformers.loading.footprint import weights_bytes
 
 pytestmark = pytest.mark.engines
 

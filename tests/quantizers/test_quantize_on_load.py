@@ -9,7 +9,7 @@ from tests.encoders.loading import load as load_encoder
 from tests.encoders.loading import vectors
 from tests.quantizers.running import assert_generates_like, generate, likeness, load_engine, load_model, logits
 from tokenspool_shared.errors import StartError
-from tokenspool_worker.engines.transformers.loading.causal import weights_bytes
+from tokenspool_worker.engines.transformers.loading.footprint import weights_bytes
 
 pytestmark = pytest.mark.engines
 

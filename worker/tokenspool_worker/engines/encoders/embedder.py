@@ -31,7 +31,7 @@ class TransformersEmbedder:
     def encode(self, inputs: Sequence[Prompt], *, truncate: bool, dimensions: int | None) -> list[Encoding]:
         if dimensions is not None and not 1 <= dimensions <= self.dimensions:
             message = f"`dimensions` is {dimensions}, but this model's vectors allow 1 to {self.dimensions}."
-            raise Refusal("invalid_request", message, param="dimensions")
+            raise Refusal("invalid_value", message, param="dimensions")
         texts = iter(self._splitter.split([self._layout.prompt + t for t in inputs if isinstance(t, str)], "input"))
         encodings = []
         for index, given in enumerate(inputs):
@@ -40,7 +40,7 @@ class TransformersEmbedder:
             else:
                 encoding = Encoding(self._fit(index, self._known(index, given), 0, truncate))
             if not encoding.token_ids:
-                raise Refusal("invalid_request", f"Input {index} has no tokens. Leave it out.", param="input")
+                raise Refusal("invalid_value", f"Input {index} has no tokens. Leave it out.", param="input")
             encodings.append(encoding)
         return encodings
 
@@ -79,7 +79,7 @@ class TransformersEmbedder:
         for token_id in token_ids:
             if not 0 <= token_id < self._vocab_size:
                 raise Refusal(
-                    "invalid_request",
+                    "invalid_value",
                     f"Input {index} has the token id {token_id}, but this model's ids are 0 to {self._vocab_size - 1}. "
                     "Send text, or ids from this model's tokenizer.",
                     param="input",

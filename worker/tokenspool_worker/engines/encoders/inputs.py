@@ -29,7 +29,7 @@ class TextSplitter:
             return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         except (TypeError, UnicodeError):
             raise Refusal(
-                "invalid_request", f"`{param}` is not valid Unicode: it holds a lone surrogate.", param=param
+                "invalid_value", f"`{param}` is not valid Unicode: it holds a lone surrogate.", param=param
             ) from None
 
     def cut(self, token_ids: list[int], count: int) -> list[int]:

@@ -10,12 +10,10 @@ from transformers import (
     AutoModelForTextEncoding,
     AutoTokenizer,
     PreTrainedConfig,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
 from tokenspool_shared.errors import StartError
-from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.encoders.embedder import TransformersEmbedder
 from tokenspool_worker.engines.encoders.head import Head
@@ -25,12 +23,10 @@ from tokenspool_worker.engines.encoders.reranker import TransformersReranker
 from tokenspool_worker.engines.interface import LoadedEmbedder, LoadedModel, LoadedReranker
 from tokenspool_worker.engines.sources import Source, fetch_model
 from tokenspool_worker.engines.transformers.loading.config import file_arguments, read_config
+from tokenspool_worker.engines.transformers.loading.description import describe
 from tokenspool_worker.engines.transformers.loading.failures import explained
-from tokenspool_worker.engines.transformers.loading.footprint import weights_bytes
 from tokenspool_worker.engines.transformers.loading.options import ENGINE_OWN_OPTIONS, LoadPlan, plan_load
-from tokenspool_worker.engines.transformers.loading.pretrained import load_pretrained, quantization_name
-
-__all__ = ["encoder_kind", "load_encoder"]
+from tokenspool_worker.engines.transformers.loading.pretrained import load_pretrained
 
 _UNLIMITED = 10**9
 
@@ -66,7 +62,7 @@ def load_encoder(source: Source, settings: ModelSettings) -> LoadedModel:
             blueprint.plan,
             unused=() if head is None else ("pooler.",),
         )
-        info = _describe(source, settings, blueprint, model)
+        info = describe(model, settings, blueprint.kind, blueprint.context, source.fingerprint)
         if head is None:
             reranker = TransformersReranker(model, blueprint.splitter, layout.prompt, info.context)
             # A model that cannot run should stop the worker, not fail each job.
@@ -149,22 +145,3 @@ def _auto_class(blueprint: _Blueprint) -> Any:
     if blueprint.kind == "rerank":
         return AutoModelForSequenceClassification
     return AutoModelForTextEncoding if blueprint.config.model_type in ("t5", "mt5", "umt5") else AutoModel
-
-
-def _describe(source: Source, settings: ModelSettings, blueprint: _Blueprint, model: PreTrainedModel) -> ModelInfo:
-    config = model.config.get_text_config()
-    return ModelInfo(
-        kind=blueprint.kind,
-        engine="transformers",
-        fingerprint=source.fingerprint,
-        context=blueprint.context,
-        vocab_size=config.vocab_size,
-        architecture=type(model).__name__,
-        parameters=model.num_parameters(),
-        layers=getattr(config, "num_hidden_layers", None),
-        hidden_size=getattr(config, "hidden_size", None),
-        dtype=str(model.dtype).removeprefix("torch."),
-        quantization=quantization_name(model, settings),
-        device=str(model.device),
-        weights_bytes=weights_bytes(model),
-    )

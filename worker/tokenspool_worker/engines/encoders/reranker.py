@@ -26,7 +26,7 @@ class TransformersReranker:
             kept = share_room(len(query_ids), len(document_ids), self._room)
             encoding = self._frame.fill(*map(self._splitter.cut, (query_ids, document_ids), kept))
             if not encoding.token_ids:
-                raise Refusal("invalid_request", f"The query and document {index} have no tokens.", param="documents")
+                raise Refusal("invalid_value", f"The query and document {index} have no tokens.", param="documents")
             encodings.append(encoding)
         return encodings
 

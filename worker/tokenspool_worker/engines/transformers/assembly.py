@@ -13,7 +13,7 @@ from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.transformers.cache_plan import MB, plan_cache
 from tokenspool_worker.engines.transformers.engine import TransformersEngine
 from tokenspool_worker.engines.transformers.grammar import GrammarCompiler
-from tokenspool_worker.engines.transformers.loading.footprint import weights_bytes
+from tokenspool_worker.engines.transformers.loading.description import describe
 from tokenspool_worker.engines.transformers.memory import cache_room, return_freed_memory
 from tokenspool_worker.engines.transformers.pages import PagePool
 from tokenspool_worker.engines.transformers.runners.architecture import check_context, model_context
@@ -118,24 +118,8 @@ def _make_ready(settings: ModelSettings, load_model: LoadModel, longest: int | N
         context = min(longest, own_context or longest)
     check_context(config, context)
     devices = frozenset(parameter.device for parameter in model.parameters())
-    quantizer = getattr(model, "hf_quantizer", None)
-    method = quantizer.quantization_config.quant_method if quantizer else None
     # Read before a runner consumes the weights.
-    info = ModelInfo(
-        kind="generate",
-        engine="transformers",
-        fingerprint="",
-        context=context,
-        vocab_size=config.vocab_size,
-        architecture=type(model).__name__,
-        parameters=model.num_parameters(),
-        layers=getattr(config, "num_hidden_layers", None),
-        hidden_size=getattr(config, "hidden_size", None),
-        dtype=str(model.dtype).removeprefix("torch."),
-        quantization=settings.quantize or getattr(method, "value", method),
-        device=",".join(sorted(map(str, devices))),
-        weights_bytes=weights_bytes(model),
-    )
+    info = describe(model, settings, "generate", context)
     runner = RunnerChoice(model, load_model, settings, context).choose()
     return _Ready(runner, info.model_copy(update={"kernels": runner.name}), devices)
 

@@ -7,11 +7,8 @@ from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.sources import Source
 from tokenspool_worker.engines.transformers.loading.config import check_checkpoint, read_config
-from tokenspool_worker.engines.transformers.loading.footprint import weights_bytes
 from tokenspool_worker.engines.transformers.loading.options import LoadPlan, plan_load
 from tokenspool_worker.engines.transformers.loading.pretrained import load_pretrained
-
-__all__ = ["check_model", "check_options", "load_causal_lm", "weights_bytes"]
 
 
 def check_options(settings: ModelSettings) -> None:

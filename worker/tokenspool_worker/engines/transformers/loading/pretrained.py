@@ -61,13 +61,6 @@ def load_pretrained(
     return model
 
 
-def quantization_name(model: PreTrainedModel, settings: ModelSettings) -> str | None:
-    """For `ModelInfo`, whether the model was quantised while loading or came that way."""
-    quantizer = getattr(model, "hf_quantizer", None)
-    method = quantizer.quantization_config.quant_method if quantizer else None
-    return settings.quantize or getattr(method, "value", method)
-
-
 def _check_whole(model: PreTrainedModel, missing: list[str], source: Source) -> None:
     """transformers fills the weights that a checkpoint lacks with random numbers."""
     if missing:
