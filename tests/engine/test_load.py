@@ -30,6 +30,10 @@ def test_a_real_model_describes_itself(loaded):
     assert {"json_schema", "resume_grammar", "prompt_logprobs"} <= info.capabilities
 
 
+def test_attention_that_is_planned_anew_for_each_shape_is_turned_off(loaded):
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_a_real_model_on_the_default_path_says_what_generate_says_in_float32(loaded):
     chat = loaded.tokenizer.render_chat([{"role": "user", "content": "Count from one to ten in words."}], {})
     ids = loaded.tokenizer.encode(chat, add_special_tokens=False)

@@ -6,7 +6,8 @@ import torch
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.encoders.load import encoder_kind, load_encoder
+from tokenspool_worker.engines.encoders.layout import encoder_kind
+from tokenspool_worker.engines.encoders.load import load_encoder
 from tokenspool_worker.engines.interface import LoadedGenerator, LoadedModel
 from tokenspool_worker.engines.sources import fetch_model
 from tokenspool_worker.engines.transformers.assembly import LoadModel, assemble
@@ -23,6 +24,8 @@ def load(settings: ModelSettings) -> LoadedModel:
     if settings.speculation == "draft" and not settings.draft_model:
         raise StartError("`speculation` is draft, but no `draft_model` is set. Name one, or use auto.")
     torch.set_num_threads(settings.threads or usable_cores(torch.get_num_threads()))
+    # cuDNN's attention, which torch prefers on recent GPUs, builds a plan for each new shape, and every step has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     # Everything that can be checked without the weights is checked before they are downloaded.
     outline = fetch_model(settings.model, settings, weights=False)
     if encoder_kind(outline) is not None:
