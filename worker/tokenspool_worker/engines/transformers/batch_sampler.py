@@ -83,7 +83,8 @@ def _draw(weights: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     noise = _upload(np.stack([draw.sampler.noise(draw.position, blocks.shape[1]) for draw in draws]), weights)
     winners = (blocks.sum(dim=2) / noise[:, BLOCK:]).argmax(dim=1)
     within = blocks.take_along_dim(winners[:, None, None], dim=1)[:, 0]
-    return winners * BLOCK + (within / noise[:, :BLOCK]).argmax(dim=1)
+    tokens: torch.Tensor = winners * BLOCK + (within / noise[:, :BLOCK]).argmax(dim=1)
+    return tokens
 
 
 def _upload(numbers: npt.ArrayLike, beside: torch.Tensor) -> torch.Tensor:

@@ -57,7 +57,8 @@ class Sampler:
     def noise(self, position: int, blocks: int) -> npt.NDArray[np.float64]:
         """[BLOCK + blocks]. Dividing a weight by this exponential noise is adding Gumbel noise to its logarithm."""
         bits = hashlib.shake_128(f"{self._key}{position}".encode()).digest(4 * (BLOCK + blocks))
-        return -np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)
+        noise: npt.NDArray[np.float64] = -np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)
+        return noise
 
     def pick(self, logits: Row, position: int, allowed: npt.NDArray[np.bool_] | None = None) -> int:
         scores = self._adjusted(logits) if self._adjusts else logits
