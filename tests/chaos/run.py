@@ -35,10 +35,10 @@ def run_chaos(folder, jobs, faults, seed, *, kinds=tuple(KINDS), engine=SCRIPTED
         blows = asyncio.run(_drive(witnesses, schedule, injector, [api.url for api in apis]))
 
         client = stack.redis.client
+        violations = [f"job {witness.errand.number}: {fault}" for witness in witnesses for fault in check_job(witness)]
         with suppress(AssertionError):
-            wait_until(lambda: not leftovers(client), timeout=20, interval=0.5)
-        violations = [
-            *(f"job {witness.errand.number}: {fault}" for witness in witnesses for fault in check_job(witness)),
+            wait_until(lambda: violations or not leftovers(client), timeout=20, interval=0.5)
+        violations += [
             *check_totals(witnesses, client),
             *(f"left over: {name}" for name in leftovers(client)),
             *check_processes([*apis, *workers]),
