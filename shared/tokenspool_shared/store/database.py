@@ -12,6 +12,7 @@ from redis.exceptions import NoScriptError
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.settings.store import StoreSettings
 from tokenspool_shared.store.address import Address
+from tokenspool_shared.store.cancellation import cancellable
 from tokenspool_shared.store.connection import connect, connect_async
 from tokenspool_shared.store.keys import key
 from tokenspool_shared.store.script import Script, encode_arguments
@@ -95,7 +96,7 @@ class AsyncDatabase:
     async def command(self, *words: Any) -> Any:
         if time.monotonic() < self._rest_until:
             raise StoreUnavailable
-        with _translated():
+        with cancellable(), _translated():
             try:
                 return await self.client.execute_command(*words)
             except _WRONG_LINK:
@@ -114,7 +115,7 @@ class AsyncDatabase:
         WAIT covers only its own connection's writes, so a PUBLISH, which is replicated too, goes just before it.
         With `job_id`, a primary that has only just taken over, without that job, does not count.
         """
-        with _translated():
+        with cancellable(), _translated():
             pipeline = self.client.pipeline(transaction=False)
             pipeline.exists(key("job", job_id))
             pipeline.publish(key("replicated"), "")

@@ -10,6 +10,7 @@ from typing import Any
 import redis
 
 from tokenspool_shared.settings.store import StoreSettings
+from tokenspool_shared.store.cancellation import cancellable
 from tokenspool_shared.store.connection import connect_async
 from tokenspool_shared.store.keys import key
 
@@ -108,7 +109,8 @@ class Subscriber:
         try:
             while True:
                 try:
-                    await self._serve_connection()
+                    with cancellable():
+                        await self._serve_connection()
                 except* (redis.RedisError, OSError) as errors:
                     logger.debug("The pub/sub connection is down: %s", errors.exceptions[0])
                 self._changes.clear()
@@ -118,7 +120,8 @@ class Subscriber:
 
     async def _serve_connection(self) -> None:
         pool = self._client.connection_pool
-        connection = await pool.get_connection()
+        with cancellable():
+            connection = await pool.get_connection()
         try:
             self._changes = [("SUBSCRIBE", channel) for channel in self._listeners]
             self._changed.set()
@@ -136,7 +139,8 @@ class Subscriber:
             self._changed.clear()
             changes, self._changes = self._changes, []
             if changes:
-                await connection.send_packed_command(connection.pack_commands(changes), check_health=False)
+                with cancellable():
+                    await connection.send_packed_command(connection.pack_commands(changes), check_health=False)
 
     async def _receive(self, connection: Any) -> None:
         while True:
