@@ -76,7 +76,7 @@ class Intake:
         verdict, record = await self._jobs.submit(submission, admission)
         if record is None:
             raise self._refusal(verdict, submission.model, caller)
-        if settings.wait_replicas and not await self._database.replicated(settings.wait_replicas):
+        if settings.wait_replicas and not await self._database.replicated(settings.wait_replicas, record.id):
             if verdict == "created":
                 await self._jobs.cancel(record.id, erase=True)
             message = f"The job did not reach {settings.wait_replicas} Redis replicas, so it was not accepted."
