@@ -50,8 +50,8 @@ def test_an_encoder_stays_on_transformers(vllm_and_a_gpu, tmp_path):
     ("engine", "message"),
     [
         ("vlm", "There is no engine 'vlm'. Use auto, transformers, vllm"),
-        ("vllm", r"pip install '\.\[vllm\]'"),
-        ("exllamav2", r"pip install '\.\[exllamav2\]'"),
+        ("vllm", r"pip install .*\[vllm\]"),
+        ("exllamav2", r"pip install .*\[exllamav2\]"),
         ("no_such_module:load", "No module named 'no_such_module'"),
         ("json:no_such_function", "has no function 'no_such_function'"),
         (":load", "not of the form module:function"),

@@ -1,5 +1,6 @@
 """Real child processes on loopback, and waiting for conditions."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -13,11 +14,14 @@ from pathlib import Path
 import redis
 
 ROOT = Path(__file__).parents[2]
+_PORTS = itertools.islice(itertools.cycle(range(12_000, 32_000)), os.getpid() % 100 * 200, None)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """From below the ephemeral range, so that no outgoing connection takes it before its server binds it."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+            return port
 
 
 def wait_until(condition, timeout=60, what=None, interval=0.02):

@@ -66,7 +66,14 @@ class Worker:
         self._spawn("control", self._heartbeat.listen)
         self._spawn("writer", self._writer.run)
         self._spawn("celery", lambda: consume(self._flags, self._id, self._run_job))
-        self._load(self._settings)
+        try:
+            self._load(self._settings)
+        except StartError as error:
+            model = self._settings.public_name
+            if not persistently(self._store.config, model).load:
+                raise
+            mend = f"Load options are stored for this model; DELETE /admin/models/{model}/config drops them."
+            raise StartError(f"{error} {mend}") from error
         while True:
             command = self._commands.get()
             self._last_command = CommandResult(id=command.id, error=self._obey(command))

@@ -47,8 +47,8 @@ class BatchStore:
     ) -> tuple[BatchVerdict, BatchRecord | None]:
         """`scope` is whose files may be used. A retry has its parent's defaults."""
         arguments = {"id": timed_id(ID_PREFIX), "batch": order.model_dump(exclude_none=True), "scope": scope}
-        arguments |= {"max_active": max_active, "max_fill": max_fill}
-        verdict, *reply = await self._database.run(_CREATE, arguments, orjson.dumps(defaults))
+        limits = {"max_active": max_active, "max_fill": max_fill}
+        verdict, *reply = await self._database.run(_CREATE, arguments | limits, orjson.dumps(defaults))
         return verdict.decode(), _record(reply[0]) if reply else None
 
     async def read(self, batch_id: str, owner: str | None) -> BatchRecord | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenspool_shared.errors import StartError
+from tokenspool_shared.installation import install_command
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.interface import LoadedModel
 
@@ -84,7 +85,7 @@ def _require_libraries(engine: str) -> None:
         if not _installed(library):
             raise StartError(
                 f"The {engine} engine needs the package {library}, which is not installed. "
-                f"In the Tokenspool checkout, run: pip install '.[{built_in.extra}]'"
+                f"Run: {install_command(built_in.extra)}"
             )
 
 

@@ -59,6 +59,6 @@ class CompletionClient:
 
 def _raise(error: Mapping[str, Any]) -> None:
     if error.get("code") == 400:
-        raise Refusal("invalid_request", f"llama-server refused this request: {error['message'][:400]}")
+        raise Refusal("invalid_value", f"llama-server refused this request: {error['message'][:400]}")
     # The message of any other error may quote the output, which must stay out of the log.
     raise RuntimeError(f"llama-server answered with the error {error.get('code')} ({error.get('type')})")

@@ -26,7 +26,7 @@ class LlamaServerEmbedder:
     def encode(self, inputs: Sequence[Prompt], *, truncate: bool, dimensions: int | None) -> list[Encoding]:
         if dimensions is not None and not 1 <= dimensions <= self._dimensions:
             message = f"`dimensions` must be from 1 to {self._dimensions} for this model, not {dimensions}."
-            raise Refusal("invalid_request", message, param="dimensions")
+            raise Refusal("invalid_value", message, param="dimensions")
         return [Encoding(self._token_ids(index, given, truncate)) for index, given in enumerate(inputs)]
 
     def embed(self, batch: Sequence[Encoding]) -> list[bytes]:
@@ -48,7 +48,7 @@ class LlamaServerEmbedder:
         ids = _tokenize(self._server, given, "input", framed=True) if isinstance(given, str) else given
         if not ids or not all(0 <= token < vocab_size for token in ids):
             message = f"Input {index} must have at least one token, and only ids from 0 to {vocab_size - 1}."
-            raise Refusal("invalid_request", message, param="input")
+            raise Refusal("invalid_value", message, param="input")
         if len(ids) <= context:
             return ids
         if not truncate:
@@ -119,6 +119,6 @@ def _tokenize(server: Supervisor, text: str, param: str, *, framed: bool = False
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise Refusal("invalid_request", f"`{param}` holds a lone surrogate, which is not text.", param=param) from None
+        raise Refusal("invalid_value", f"`{param}` holds a lone surrogate, which is not text.", param=param) from None
     tokens: list[int] = server.call("/tokenize", {"content": text, "add_special": framed})["tokens"]
     return tokens

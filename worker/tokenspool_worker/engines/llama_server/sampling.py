@@ -60,5 +60,5 @@ def _checked(name: str, value: float) -> float:
     # llama.cpp aborts on some values, such as an unknown `mirostat`.
     if not lowest <= value <= highest or (whole and value != math.floor(value)):
         message = f"{name} is {value}, but must be a {'whole ' if whole else ''}number from {lowest} to {highest}."
-        raise Refusal("invalid_request", message, param=name)
+        raise Refusal("invalid_value", message, param=name)
     return int(value) if whole else value

@@ -22,7 +22,7 @@ def sampling_params(request: SequenceRequest, vocab_size: int) -> Any:
     sampling = request.sampling
     if len(sampling.logit_bias) > _MAX_BIASED_TOKENS:
         message = f"logit_bias has {len(sampling.logit_bias)} tokens; vLLM takes at most {_MAX_BIASED_TOKENS}."
-        raise Refusal("invalid_request", message, param="logit_bias")
+        raise Refusal("invalid_value", message, param="logit_bias")
     greedy = sampling.temperature < _LOWEST_TEMPERATURE or sampling.top_p < 1e-6
     try:
         return SamplingParams(
@@ -52,7 +52,7 @@ def sampling_params(request: SequenceRequest, vocab_size: int) -> Any:
 
 
 def refusal(error: Exception) -> Refusal:
-    return Refusal("invalid_request", f"vLLM refused this request: {error}", param=getattr(error, "parameter", None))
+    return Refusal("invalid_value", f"vLLM refused this request: {error}", param=getattr(error, "parameter", None))
 
 
 def _structured_outputs(grammar: Grammar) -> Any:
