@@ -50,6 +50,8 @@ def serve_flower(settings: FlowerSettings) -> int:
     options.basic_auth = [login] if login else []
     # Celery's revoke and pool controls cannot stop a job's thread, and would go behind the job's record.
     options.read_only = True
+    # The store sends every task event itself.
+    options.enable_events = False
     flower = Flower(capp=create_app(settings), options=options, **web_settings)
     flower.start_http_server()
     log.info("Flower is at %s", http_url(settings.flower_host, settings.flower_port))

@@ -36,6 +36,6 @@ def create_app(settings: StoreSettings) -> Celery:
         worker_enable_prefetch_count_reduction=False,
         worker_hijack_root_logger=False,
         worker_prefetch_multiplier=1,
-        worker_send_task_events=True,
+        worker_send_task_events=False,
     )
     return app

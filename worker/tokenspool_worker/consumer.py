@@ -18,7 +18,7 @@ _THREADS = 2048
 
 
 class JobFailed(Exception):
-    """Carries only the error's code, since Flower shows it to people who may not see the job."""
+    """Carries only the error's code, which holds nothing of the request."""
 
 
 class PromptConsumer(Consumer):
@@ -41,7 +41,7 @@ def consume(settings: WorkerSettings, worker_id: str, run_job: Callable[[str], t
             return status
         if status == "failed" and code:
             raise JobFailed(code)
-        # The store has told Flower already, or another attempt will.
+        # The job was cancelled, or is another attempt's.
         raise Ignore
 
     # Every lost connection comes with a long traceback; the heartbeat reports an outage once.

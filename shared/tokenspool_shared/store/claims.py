@@ -62,13 +62,13 @@ class Write:
     ending: Output | Problem | None = None
 
     def arguments(self) -> dict[str, Any]:
-        events: list[tuple[str, str, tuple[int, ...]]] = []
+        events: list[tuple[str, str, str, int]] = []
         text = ""
         for item in self.events:
             if isinstance(item, StartedEvent):
-                events.append(("started", item.to_json(), ()))
+                events.append(("started", item.to_json(), "", 0))
             else:
-                events.append(("token", item.event.to_json(), item.token_ids))
+                events.append(("token", item.event.to_json(), " ".join(map(str, item.token_ids)), len(item.token_ids)))
                 text += item.event.text if item.event.index == 0 else ""
         arguments = {"id": self.job_id, "claim": self.claim, "seq": self.seq, "events": events, "text": text}
         if self.counts:

@@ -21,6 +21,8 @@ if job.claim ~= args.claim then
   call('HSET', key('job', job.id), 'claim', args.claim, 'attempt', job.attempt, 'worker', job.worker)
   set_status(job, 'running')
   note(job, 'started')
+  tell_flower(job, 'received', {name = TASK, args = '()', kwargs = '{}', retries = job.attempt - 1})
+  tell_flower(job, 'started', {})
   if not job.started then
     call('HSET', key('job', job.id), 'started', now)
     observe('queue_wait', job.model, now - job.created, 1)

@@ -3,45 +3,53 @@
 -- Answers the claims that are over, each with its job's status.
 
 local over, freed = {}, {}
+-- Redis formats a Lua number slowly, so what is stored for every token goes as a string.
+local stamp = string.format('%.6f', now)
 
 local function passes_fence(job, write)
   return job.claim == write.claim
 end
 
-local function record_progress(job, tokens)
+-- This runs for every token, so it reads only what appending needs.
+local function read_progress(id)
+  local f = call('HMGET', key('job', id), 'claim', 'seq', 'attempt', 'model', 'last_token', 'completion_tokens', 'proven',
+    'deadline')
+  return f[2] and {
+    id = id, claim = f[1], seq = f[2], attempt = f[3], model = f[4], last_token = f[5], completion_tokens = f[6],
+    proven = f[7], deadline = f[8],
+  }
+end
+
+local function note_first_progress(job, tokens)
   local state = key('job', job.id)
-  if job.last_token then
-    observe('inter_token', job.model, (now - job.last_token) / tokens, tokens)
-  else
-    call('HSET', state, 'first_token', now, 'first_tokens', tokens)
+  if not job.last_token then
+    call('HSET', state, 'first_token', stamp, 'first_tokens', tokens)
     observe('first_token', job.model, now - job.created, 1)
   end
-  job.completion_tokens = (job.completion_tokens or 0) + tokens
-  count('tokens', 'completion', job.model, tokens)
-  call('HSET', state, 'last_token', now, 'completion_tokens', job.completion_tokens)
-  if job.proven ~= job.attempt then
-    call('HSET', state, 'proven', job.attempt, 'strikes', 0)
-    clear_suspicion(job)
-    freed[job.model] = true
-  end
+  call('HSET', state, 'proven', job.attempt, 'strikes', 0)
+  clear_suspicion(job)
+  freed[job.model] = true
 end
 
 local function append(job, write)
+  local state = key('job', job.id)
   if write.plan then call('HSET', key('job-data', job.id), 'plan', write.plan) end
-  if write.pinned then call('HSET', key('job', job.id), 'pinned', 1) end
-  for field, value in pairs(write.counts or {}) do
-    job[field] = value
-    call('HSET', key('job', job.id), field, value)
+  if write.pinned then call('HSET', state, 'pinned', 1) end
+  if write.counts then
+    for field, value in pairs(write.counts) do call('HSET', state, field, value) end
   end
-  if #write.events == 0 then return end
   local tokens = 0
   for _, event in ipairs(write.events) do
-    log_event(job, event[1], event[2], table.concat(event[3], ' '))
-    tokens = tokens + #event[3]
+    log_event(job, event[1], event[2], event[3])
+    tokens = tokens + event[4]
   end
-  call('HSET', key('job', job.id), 'seq', job.seq)
   if write.text ~= '' then call('APPEND', key('job-text', job.id), write.text) end
-  if tokens > 0 then record_progress(job, tokens) end
+  if tokens == 0 then return call('HSET', state, 'seq', job.seq) end
+  if job.last_token then observe('inter_token', job.model, (now - job.last_token) / tokens, tokens) end
+  if job.proven ~= job.attempt then note_first_progress(read_job(job.id), tokens) end
+  count('tokens', 'completion', job.model, tokens)
+  local total = string.format('%d', (job.completion_tokens or 0) + tokens)
+  call('HSET', state, 'seq', job.seq, 'last_token', stamp, 'completion_tokens', total)
 end
 
 -- Redis lost writes that it had confirmed. The next attempt goes on from what the log does hold, and gives the lost
@@ -53,28 +61,35 @@ local function note_lost_tail(job, write)
   release(job, false)
 end
 
+-- Answers the job's whole record where the write ended its claim.
 local function apply(job, write)
   local seq = tonumber(job.seq)
-  if seq < write.seq then return note_lost_tail(job, write) end
   if seq == write.seq then append(job, write) end
-  if write.output then
+  local late = job.deadline and tonumber(job.deadline) <= now
+  if not (seq < write.seq or write.output or write.error or late) then return nil end
+  job = read_job(job.id)
+  if seq < write.seq then
+    note_lost_tail(job, write)
+  elseif write.output then
     finish(job, 'completed', {output = write.output})
   elseif write.error then
     finish(job, 'failed', {error = write.error})
   else
     expire_if_late(job)
   end
+  freed[job.model] = true
+  return job
 end
 
 pass_memory_limit()
 for _, write in ipairs(args.writes) do
-  local job = read_job(write.id)
-  local fenced = not job or not passes_fence(job, write)
-  if not fenced then apply(job, write) end
-  if fenced or not job.claim then
-    over[#over + 1] = {write.claim, job and job.status or 'gone'}
-    if not fenced then freed[job.model] = true end
+  local job, ended = read_progress(write.id), nil
+  if job and passes_fence(job, write) then
+    ended = apply(job, write)
+  else
+    ended = read_job(write.id) or {status = 'gone'}
   end
+  if ended then over[#over + 1] = {write.claim, ended.status} end
 end
 for model in pairs(freed) do dispatch(model) end
 return over

@@ -20,7 +20,8 @@ local function send_task(worker, id)
   call('EXPIRE', queue, 60)
 end
 
--- Tells Flower of the changes that no worker's task sees.
+-- Flower hears of a job's changes from the script that makes them, so it is right even when a worker dies. That also
+-- costs far less than Celery's own task events, which are off.
 local function tell_flower(job, change, fields)
   fields.type = 'task-' .. change
   fields.uuid = job.id

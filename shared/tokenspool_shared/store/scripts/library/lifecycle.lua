@@ -28,7 +28,7 @@ end
 
 -- The caller stores `job.seq`.
 local function log_event(job, kind, data, token_ids)
-  job.seq = job.seq + 1
+  job.seq = string.format('%d', job.seq + 1)
   call('XADD', key('job-log', job.id), job.seq .. '-0', 'a', job.attempt, 'k', kind, 'd', data, 't', token_ids)
   call('PUBLISH', key('events', job.id), job.seq .. ' ' .. job.attempt .. ' ' .. kind .. ' ' .. data)
 end
@@ -107,17 +107,20 @@ local function finish(job, status, outcome)
     call('PUBLISH', key('outbox'), job.outbox)
   end
   call('PUBLISH', key('ended', job.id), '')
+  if status == 'completed' then
+    tell_flower(job, 'succeeded', {result = status, runtime = now - (job.started or now)})
+  elseif status == 'failed' then
+    -- Only the code, since Flower shows it to people who may not see the job.
+    tell_flower(job, 'failed', {exception = cjson.decode(outcome.error).code, traceback = ''})
+  else
+    tell_flower(job, 'revoked', {expired = status == 'expired'})
+  end
 end
 
 -- Ends a job behind its worker's back.
 local function interrupt(job, status, code, message, http_status)
   if job.holder then nudge(job.holder) end
   finish(job, status, {error = cjson.encode({code = code, message = message, status = http_status})})
-  if status == 'failed' then
-    tell_flower(job, 'failed', {exception = code, traceback = ''})
-  else
-    tell_flower(job, 'revoked', {expired = status == 'expired'})
-  end
 end
 
 local function cancel(job)

@@ -2,6 +2,7 @@
 -- A script adds them up in memory and writes each field once.
 
 local BUCKETS = {0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800}
+local labels = {}
 local totals = {}
 
 local function count(name, label, model, amount)
@@ -14,7 +15,11 @@ end
 local function observe(name, model, seconds, times)
   local bucket = '+Inf'
   for _, bound in ipairs(BUCKETS) do
-    if seconds <= bound then bucket = bound break end
+    if seconds <= bound then
+      labels[bound] = labels[bound] or tostring(bound)
+      bucket = labels[bound]
+      break
+    end
   end
   count(name, bucket, model, times)
   count(name, 'sum', model, seconds * times)
