@@ -52,7 +52,8 @@ class Deployment:
         overrides = {**self.flags, "admin_key": admin_key}
         ready_with_api: list[Child] = []
         if redis_program:
-            redis = private_redis.prepare_redis(redis_program, folder, self.local)
+            on_cpu = any(worker.on_cpu for worker in self.workers)
+            redis = private_redis.prepare_redis(redis_program, folder, self.local, model_on_cpu=on_cpu)
             overrides |= {"redis_url": redis.url, "redis_password": redis.password}
             _say(f"Starting Redis in {folder.path} (appendfsync {redis.fsync}).")
             ready_with_api.append(supervisor.start(redis.service))

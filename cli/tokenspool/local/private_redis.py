@@ -53,13 +53,11 @@ def find_redis() -> str:
     )
 
 
-def prepare_redis(program: str, folder: DataFolder, settings: LocalSettings) -> PrivateRedis:
+def prepare_redis(program: str, folder: DataFolder, settings: LocalSettings, *, model_on_cpu: bool) -> PrivateRedis:
     home = folder.path / "redis"
     home.mkdir(mode=0o700, exist_ok=True)
     port, password = available_port(HOST), secrets.token_hex(24)
-    fsync = settings.redis_fsync
-    if fsync == "auto":
-        fsync = "always" if sync_is_cheap(home) else "everysec"
+    fsync = usual_fsync(home, model_on_cpu=model_on_cpu) if settings.redis_fsync == "auto" else settings.redis_fsync
     config = {
         "bind": HOST,
         "port": port,
@@ -79,6 +77,11 @@ def prepare_redis(program: str, folder: DataFolder, settings: LocalSettings) -> 
         "Redis", (program, "redis.conf"), cwd=home, log=home / "redis.log", keep_fds=(folder.lock_fd,), stops_last=True
     )
     return PrivateRedis(service, port, fsync, password)
+
+
+def usual_fsync(folder: Path, *, model_on_cpu: bool) -> str:
+    """A sync for every step takes processor time, which a model on the same cores would lose."""
+    return "always" if not model_on_cpu and sync_is_cheap(folder) else "everysec"
 
 
 def sync_is_cheap(folder: Path) -> bool:

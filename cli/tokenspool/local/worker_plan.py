@@ -34,6 +34,7 @@ class PlannedWorker:
     model: Model
     gpus: tuple[str, ...]
     threads: int | None
+    on_cpu: bool
 
 
 def plan_workers(models: Sequence[Model], count: int | None, machine: Machine) -> list[PlannedWorker]:
@@ -58,7 +59,8 @@ def plan_workers(models: Sequence[Model], count: int | None, machine: Machine) -
         name = f"{'cpu' if on_cpu else 'gpu'}-{index}"
         if "name" in model.settings.model_fields_set:
             name = model.settings.name if len(turns) == 1 else f"{model.settings.name}-{index}"
-        workers.append(PlannedWorker(name, model, gpus, max(1, machine.cores // sharing_cpu) if split else None))
+        threads = max(1, machine.cores // sharing_cpu) if split else None
+        workers.append(PlannedWorker(name, model, gpus, threads, on_cpu))
     return workers
 
 

@@ -22,6 +22,6 @@ class LocalSettings(Settings):
     )
     redis_memory_mb: int = Field(2048, ge=16, description="The most memory that the private Redis uses.")
     redis_fsync: Literal["auto", "always", "everysec"] = Field(
-        "auto", description="When the private Redis syncs to disk. `auto` is `always` where a sync takes under 1 ms."
+        "auto", description="When the private Redis syncs to disk. `auto` is `always` with GPUs and a sync under 1 ms."
     )
     flower: bool = Field(True, description="Run Flower.")
