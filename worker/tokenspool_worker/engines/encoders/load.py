@@ -19,6 +19,7 @@ from tokenspool_worker.engines.encoders.embedder import TransformersEmbedder
 from tokenspool_worker.engines.encoders.head import Head
 from tokenspool_worker.engines.encoders.inputs import TextSplitter
 from tokenspool_worker.engines.encoders.layout import Layout, encoder_kind, read_layout, unsupported
+from tokenspool_worker.engines.encoders.onednn import use_onednn
 from tokenspool_worker.engines.encoders.reranker import TransformersReranker
 from tokenspool_worker.engines.interface import LoadedEmbedder, LoadedModel, LoadedReranker
 from tokenspool_worker.engines.sources import Source, fetch_model
@@ -63,6 +64,8 @@ def load_encoder(source: Source, settings: ModelSettings) -> LoadedModel:
             unused=() if head is None else ("pooler.",),
         )
         info = describe(model, settings, blueprint.kind, blueprint.context, source.fingerprint)
+        fast = settings.kernels != "plain" and use_onednn(model)
+        info = info.model_copy(update={"kernels": "onednn" if fast else "plain"})
         if head is None:
             reranker = TransformersReranker(model, blueprint.splitter, layout.prompt, info.context)
             # A model that cannot run should stop the worker, not fail each job.
