@@ -5,13 +5,11 @@ python -m bench [NAME]...     # on a quiet machine; with no name, all that this 
 
 import importlib
 import json
-import shutil
 import sys
 from dataclasses import asdict
 
-from bench.figures import RESULTS
+from bench.figures import GPU, RESULTS
 
-GPU = bool(shutil.which("nvidia-smi"))
 ON_CPU = ["machine", "small_model", "large_model"]
 ON_GPU = ["gpu_peers"]
 ANYWHERE = ["queue_cost", "vllm_cost", "service", "depth", "recovery", "batches", "encoders", "routing"]

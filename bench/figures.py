@@ -1,11 +1,13 @@
 """A measured figure and its target, and how rivals are measured side by side."""
 
+import shutil
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
 RESULTS = Path(__file__).parent / "results"
 ROUNDS = 3
+GPU = bool(shutil.which("nvidia-smi"))
 
 
 @dataclass(frozen=True)

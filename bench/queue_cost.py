@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from functools import partial
 
 from bench.figures import Figure, alternate
-from bench.servers import SMALL, default_stack, run_load
+from bench.servers import SMALL, cpu_seconds, default_stack, run_load
 from tests.support.processes import ROOT
 
 
@@ -36,16 +37,35 @@ def compare(rivals, key, clients, requests, max_tokens, rounds):
 
 def figures():
     with in_process(model=SMALL) as direct, default_stack() as stack:
-        api = stack.api()
+        api, usual = stack.api(), stack.redis.client.config_get("appendfsync")["appendfsync"]
+        other = "everysec" if usual == "always" else "always"
         stack.worker(SMALL, engine="auto")
-        rivals = {"queue": partial(run_load, api.port, SMALL), "direct": direct}
+
+        def queue(fsync, workload, clients, requests, seed, max_tokens):
+            stack.redis.client.config_set("appendfsync", fsync)
+            # The two settings share a worker, so each needs prompts of its own.
+            return run_load(api.port, SMALL, workload, clients, requests, seed + 50 * (fsync == other), max_tokens)
+
+        rivals = {"direct": direct} | {fsync: partial(queue, fsync) for fsync in (usual, other)}
         rates = compare(rivals, "tokens_per_s", 16, 32, 64, rounds=5)
-        yield Figure("135M, chat, 16 clients / in-process", rates["queue"], "tokens/s", rates["direct"], at_least=0.92)
         times = compare(rivals, "first_token_ms_p50", 1, 21, 2, rounds=5)
-        yield Figure("time added to the first token", times["queue"] - times["direct"], "ms", at_most=10)
-    for fsync in ("always", "everysec"):
-        with default_stack(fsync) as stack:
-            api = stack.api()
-            stack.worker(engine_option={"step_seconds": 0})
-            time = run_load(api.port, "scripted", "chat", 1, 201, 1, 2)["first_token_ms_p50"]
-            yield Figure(f"first token of an engine that takes no time, appendfsync {fsync}", time, "ms")
+        for fsync, least, most in ((usual, 0.92, 10), (other, None, None)):
+            name = f"135M, chat, 16 clients, appendfsync {fsync} / in-process"
+            yield Figure(name, rates[fsync], "tokens/s", rates["direct"], at_least=least)
+            added = times[fsync] - times["direct"]
+            yield Figure(f"time added to the first token, appendfsync {fsync}", added, "ms", at_most=most)
+        yield from shares(stack, api, partial(queue, usual, "chat", 16, 64, 1, 64))
+
+
+def shares(stack, api, load):
+    """How much of the machine each process besides the worker takes from a model on the same cores."""
+    clocks = {
+        "API": partial(cpu_seconds, api),
+        "Redis": partial(cpu_seconds, stack.redis),
+        "the load": time.process_time,
+    }
+    before, start = {name: clock() for name, clock in clocks.items()}, time.perf_counter()
+    load()
+    machine = (time.perf_counter() - start) * os.cpu_count()
+    for name, clock in clocks.items():
+        yield Figure(f"share of the cores, {name}", 100 * (clock() - before[name]) / machine, "%")

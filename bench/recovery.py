@@ -3,14 +3,12 @@
 import asyncio
 import itertools
 import signal
-import tempfile
 import time
-from pathlib import Path
 
 from bench.figures import Figure
+from bench.servers import default_stack
 from tests.support.backlog import queue_batch_jobs
 from tests.support.processes import wait_until
-from tests.support.stack import Stack
 from tests.support.watched_job import WatchedJob
 
 ROUNDS = 5
@@ -45,19 +43,10 @@ def _urgent_start(stack, api):
     return max(waits)
 
 
-def measure() -> dict[str, float]:
-    """Seconds, with default settings and the scripted engine."""
-    with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
-        api, workers = stack.api(), [stack.worker(), stack.worker()]
-        return {
-            "kill_pause_s": max(_pause(api, workers, signal.SIGKILL) for _ in range(ROUNDS)),
-            "handover_pause_s": max(_pause(api, workers, signal.SIGTERM) for _ in range(ROUNDS)),
-            "urgent_start_s": _urgent_start(stack, api),
-        }
-
-
 def figures():
-    seconds = measure()
-    yield Figure("Stream pause after kill -9", seconds["kill_pause_s"], "s", at_most=5)
-    yield Figure("Stream pause after SIGTERM", seconds["handover_pause_s"], "s", at_most=1)
-    yield Figure(f"First token past {BACKLOG:,} batch jobs", seconds["urgent_start_s"], "s", at_most=1)
+    with default_stack() as stack:
+        api, workers = stack.api(), [stack.worker(), stack.worker()]
+        for name, number, most in (("kill -9", signal.SIGKILL, 5), ("SIGTERM", signal.SIGTERM, 1)):
+            pause = max(_pause(api, workers, number) for _ in range(ROUNDS))
+            yield Figure(f"stream pause after {name}", pause, "s", at_most=most)
+        yield Figure(f"first token past {BACKLOG:,} batch jobs", _urgent_start(stack, api), "s", at_most=1)

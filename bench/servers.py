@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from bench import load
-from bench.figures import RESULTS
+from bench.figures import GPU, RESULTS
 from tests.support.stack import Stack
-from tokenspool.local.private_redis import sync_is_cheap
+from tokenspool.local.private_redis import usual_fsync
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -21,7 +21,7 @@ MB = 10**6
 @contextmanager
 def default_stack(fsync=None):
     with tempfile.TemporaryDirectory(dir=RESULTS) as name:
-        fsync = fsync or ("always" if sync_is_cheap(Path(name)) else "everysec")
+        fsync = fsync or usual_fsync(Path(name), model_on_cpu=not GPU)
         stack = Stack(Path(name), "--appendfsync", fsync)
         try:
             yield stack
