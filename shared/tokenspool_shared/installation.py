@@ -22,6 +22,8 @@ def requirement(extra: str, origin: dict[str, Any]) -> list[str]:
     """The installer's arguments. `origin` is the `direct_url.json` that it recorded, and is empty for an index."""
     name, url = f"tokenspool[{extra}]", origin.get("url", "")
     if vcs := origin.get("vcs_info"):
+        # The pip that comes with Python 3.11 refuses a repository's URL without a host.
+        url = url.replace("file:///", "file://localhost/", 1)
         return [f"{name} @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
     if not url.startswith("file:"):
         return [f"{name} @ {url}" if url else name]
