@@ -42,17 +42,18 @@ def test_an_answer_survives_a_reload_and_a_killed_worker(stack, page):
     api, worker = stack.api(lease=1), stack.worker(lease=1)
     page.goto(api.url)
     ask(page, "[pace:0.04]", max_tokens=200)
-    live = page.locator(".live .text")
-    expect(live).to_have_text(re.compile(".{5}"))
+    answer = page.locator(".turn.assistant .text")
+    expect(answer).to_have_text(re.compile(".{5}"))
     page.reload()
-    expect(live).to_have_text(re.compile(".{10}"))
+    expect(answer).to_have_text(re.compile(".{10}"))
     worker.kill()
     stack.worker(name="second", lease=1)
     [job] = api.http.get("/v1/jobs").json()["data"]
-    expect(live).to_have_text(re.compile(".{150}"))
-    assert api.get(job)["text"].startswith(live.text_content())
+    expect(answer).to_have_text(re.compile(".{150}"))
+    streamed = answer.text_content()
     expect(page.locator(".turn.assistant .note")).to_have_text(re.compile("200 tokens.*continued on second"))
-    assert page.locator(".turn.assistant .text").text_content() == api.get(job)["text"]
+    assert answer.text_content() == api.get(job)["text"]
+    assert api.get(job)["text"].startswith(streamed)
 
     page.click("nav >> text=Jobs")
     page.click("#job-list summary")
