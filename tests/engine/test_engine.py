@@ -23,6 +23,7 @@ from tokenspool_worker.engines.transformers.pages import PagePool
 from tokenspool_worker.engines.transformers.runners.gather_kernel import GatherKernel
 from tokenspool_worker.engines.transformers.runners.packed import PackedRunner
 from tokenspool_worker.engines.transformers.scheduler import Scheduler
+from tokenspool_worker.engines.transformers.speculation.ngram import NgramProposer
 from tokenspool_worker.engines.transformers.speculation.speculator import Speculator
 from tokenspool_worker.engines.transformers.speculation.step_cost import StepCost
 
@@ -172,9 +173,9 @@ class FaultyRunner(PackedRunner):
         return self.fault(chunks, super().forward)
 
 
-def engine_with(fault):
+def engine_with(fault, ngrams=None):
     scheduler = Scheduler(PagePool(100, 4), step_tokens=128, prefix_cache=True)
-    speculator = Speculator(scheduler, StepCost(8))
+    speculator = Speculator(scheduler, StepCost(8), ngrams, length=3)
     return TransformersEngine(FaultyRunner(fault), scheduler, speculator, None, context=256, vocab_size=VOCAB)
 
 
@@ -191,6 +192,21 @@ def test_out_of_memory_shrinks_the_batch_and_fails_only_what_cannot_fit_alone(er
     huge, *others = run(engine_with(fault), *(request(str(n), each) for n, each in enumerate(prompts)))
     assert huge.updates[-1].error.code == "out_of_memory"
     assert [output.tokens for output in others] == [stock_greedy(stock, each, 12) for each in prompts[1:]]
+
+
+def test_a_lone_sequence_whose_draft_runs_out_of_memory_goes_on_without_drafts():
+    refused = []
+
+    def fault(chunks, forward):
+        if chunks[0].wanted > 1:
+            refused.append(chunks)
+            raise MemoryError
+        return forward(chunks)
+
+    repeating = request("a", [7] * 8, sampling=SamplingParams(temperature=0, logit_bias={7: 100}))
+    [output] = run(engine_with(fault, NgramProposer()), repeating)
+    assert refused
+    assert output.tokens == [7] * 12
 
 
 def test_any_other_fault_of_the_model_is_raised():

@@ -88,7 +88,7 @@ class Scheduler:
         del sequence.pages[needed:]
 
     def shrink(self, spans: list[Span]) -> bool:
-        """Undo a step that ran out of memory, and halve the next. False if it was one token, which cannot be halved."""
+        """Undo a step that ran out of memory, and halve the next. False if no step could be smaller."""
         size = self.pool.page_size
         for span in spans:
             for page in span.sequence.pages[span.start // size : span.end // size]:
@@ -97,9 +97,11 @@ class Scheduler:
         for sequence in resident:
             self._preempt(sequence)
         tokens = sum(span.end - span.start for span in spans)
+        # Whatever the spans left of the budget may have gone to drafts.
+        smallest = self.budget == 1 and len(resident) == 1
         self.budget = max(1, tokens // 2)
         self._seats = max(1, len(resident) // 2)
-        return tokens > 1 or len(resident) > 1
+        return not smallest
 
     def _grow(self, sequence: Sequence) -> None:
         while sequence.pages and self._missing(sequence) > 0:
