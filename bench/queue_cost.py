@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager
 from functools import partial
 
-from bench.figures import Figure, alternate
+from bench.figures import GPU, Figure, alternate
 from bench.servers import SMALL, cpu_seconds, default_stack, run_load
 from tests.support.processes import ROOT
 
@@ -35,7 +35,7 @@ def compare(rivals, key, clients, requests, max_tokens, rounds):
     return alternate({name: partial(rival, run) for name, run in rivals.items()}, rounds)
 
 
-def figures():
+def with_defaults():
     with in_process(model=SMALL) as direct, default_stack() as stack:
         api, usual = stack.api(), stack.redis.client.config_get("appendfsync")["appendfsync"]
         other = "everysec" if usual == "always" else "always"
@@ -69,3 +69,20 @@ def shares(stack, api, load):
     machine = (time.perf_counter() - start) * os.cpu_count()
     for name, clock in clocks.items():
         yield Figure(f"share of the cores, {name}", 100 * (clock() - before[name]) / machine, "%")
+
+
+def with_a_spare_core():
+    """No target: it shows how much of the cost is only that the queue and the model share their cores."""
+    settings = {"threads": max(1, os.cpu_count() - 1)}
+    with in_process(model=SMALL, **settings) as direct, default_stack() as stack:
+        api = stack.api()
+        stack.worker(SMALL, engine="auto", **settings)
+        rivals = {"direct": direct, "queue": partial(run_load, api.port, SMALL)}
+        rates = compare(rivals, "tokens_per_s", 16, 32, 64, rounds=5)
+    yield Figure("135M, chat, 16 clients, a core left free / in-process", rates["queue"], "tokens/s", rates["direct"])
+
+
+def figures():
+    yield from with_defaults()
+    if not GPU:
+        yield from with_a_spare_core()

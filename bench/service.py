@@ -100,7 +100,7 @@ def scaling():
             clients = slots * workers[model]
             return lambda number: run_load(api.port, model, "chat", clients, 3 * clients, number)["tokens_per_s"]
 
-        rates = alternate({model: rival(model) for model in workers})
+        rates = alternate({model: rival(model) for model in workers}, rounds=5)
         yield Figure("8 sleeping workers / 8 times one", rates["eight"], "tokens/s", 8 * rates["one"], at_least=0.9)
 
 

@@ -25,7 +25,7 @@ def figures():
         with in_process(python, ENV, model=SMALL, **settings) as direct:
             worker.wait_ready()
             rivals = {"queue": partial(run_load, api.port, SMALL), "direct": direct}
-            rates = compare(rivals, "tokens_per_s", 16, requests, 64, rounds=3)
+            rates = compare(rivals, "tokens_per_s", 16, requests, 64, rounds=7)
     yield Figure(
         "vLLM, 135M, chat, 16 clients / in-process", rates["queue"], "tokens/s", rates["direct"], at_least=0.95
     )
