@@ -44,7 +44,8 @@ def alternate(rivals, rounds=ROUNDS):
     """Each rival's median. A rival is called with the round's number, which seeds prompts that no cache has seen."""
     runs = {name: [] for name in rivals}
     for number in range(1, rounds + 1):
-        for name, rival in rivals.items():
+        # Every other round runs backwards, so that drift, and what one rival leaves behind, favour none.
+        for name, rival in rivals.items() if number % 2 else reversed(rivals.items()):
             runs[name].append(rival(number))
     print(
         "    runs:", "; ".join(f"{name} {[round(run, 1) for run in each]}" for name, each in runs.items()), flush=True

@@ -29,7 +29,7 @@ def figures():
         worker = stack.worker(SMALL, engine="auto", served_name="auto")
         stack.worker(SMALL, engine="auto", served_name="off", speculation="off")
         for work in WORK:
-            yield from compare("135M", work, api.port, "auto", peer_port, rounds=5)
+            yield from compare("135M", work, api.port, "auto", peer_port, rounds=7)
         details = next(each for each in api.http.get("/v1/workers").json()["data"] if each["model"] == "auto")[
             "details"
         ]
