@@ -38,7 +38,7 @@ class _GatedApp(FastAPI):
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     services: Services = app.state.services
     lease = services.settings.lease
-    services.housekeeping.keep("subscriber", services.subscriber.run())
+    services.housekeeping.keep("subscriber", services.subscriber.run)
     services.housekeeping.repeat("sweep", lease / 12, partial(services.jobs.sweep, lease))
     services.housekeeping.repeat("request counts", 1, services.request_counts.flush)
     yield

@@ -9,15 +9,27 @@ from tokenspool_shared.store.database import StoreUnavailable
 
 logger = logging.getLogger(__name__)
 
+_RESTART_S = 0.5
+
 
 class Housekeeping:
     def __init__(self) -> None:
         self._duties: list[asyncio.Task[None]] = []
         self._errands: set[asyncio.Task[None]] = set()
+        self._stopping = False
 
-    def keep(self, name: str, duty: Coroutine[Any, Any, None]) -> None:
-        """Run a duty until the process stops."""
-        self._duties.append(asyncio.create_task(duty, name=name))
+    def keep(self, name: str, duty: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run a duty until the process stops. One that ends before then, in whatever way, is started again."""
+
+        def restart(task: asyncio.Task[None]) -> None:
+            if not self._stopping:
+                self._duties.remove(task)
+                logger.error("The duty %r ended", name, exc_info=None if task.cancelled() else task.exception())
+                task.get_loop().call_later(_RESTART_S, self.keep, name, duty)
+
+        if not self._stopping:
+            self._duties.append(asyncio.create_task(duty(), name=name))
+            self._duties[-1].add_done_callback(restart)
 
     def repeat(self, name: str, interval: float, round_: Callable[[], Awaitable[bool]]) -> None:
         """Run a round every `interval` seconds, or at once while it answers that more is due."""
@@ -33,7 +45,7 @@ class Housekeeping:
                     logger.exception("A round of %s failed", name)
                 await asyncio.sleep(0 if more else interval)
 
-        self.keep(name, rounds())
+        self.keep(name, rounds)
 
     def errand(self, name: str, action: Callable[[], Awaitable[object]]) -> None:
         """Do one thing apart from the request that wants it, waiting out an outage of Redis."""
@@ -52,6 +64,7 @@ class Housekeeping:
         task.add_done_callback(self._errands.discard)
 
     async def stop(self) -> None:
+        self._stopping = True
         if self._errands:
             await asyncio.wait(self._errands, timeout=1)
         tasks = [*self._duties, *self._errands]

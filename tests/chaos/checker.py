@@ -57,5 +57,7 @@ def check_processes(processes):
     for process in processes:
         if not process.alive:
             yield f"{process.log_path.name}: exited by itself"
+        if "The duty" in process.log:
+            yield f"{process.log_path.name}: lost a background duty"
         if "Traceback" in process.log:
             yield f"{process.log_path.name}: logged a traceback"

@@ -26,7 +26,8 @@ def run_chaos(folder, jobs, faults, seed, *, kinds=tuple(KINDS), engine=SCRIPTED
     schedule = draw_schedule(faults, kinds, random)
     # A stack prints its logs as it closes, and they stay in the folder anyway.
     with redirect_stdout(io.StringIO()), Stack(folder, "--appendfsync", "always", lease=lease) as stack:
-        apis = [stack.api(wait=False) for _ in range(_APIS)]
+        # A keep-alive makes a stream read the log, which would hide a subscription that never came back.
+        apis = [stack.api(wait=False, keep_alive=3600) for _ in range(_APIS)]
         settings = {"engine": engine, "slots": _SLOTS, "engine_option": {"step_seconds": 0.015}}
         workers = [stack.worker(wait=False, **settings) for _ in range(_WORKERS)]
         for process in (*apis, *workers):

@@ -3,6 +3,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 
 from tests.support.processes import wait_until
 from tests.support.stack import text_of
@@ -81,6 +82,27 @@ def test_a_worker_goes_on_consuming_after_many_dropped_connections(start, proxy)
 
     watched.assert_whole()
     assert api.run()["status"] == "completed"
+
+
+@pytest.mark.parametrize("fault", ["restart", "drop", "silence"])
+def test_streams_are_live_again_after_each_lost_connection(stack, start, proxy, fault):
+    """With no keep-alive to make them read the log, only pub/sub can move them."""
+    api, _ = start({}, api={"redis_url": proxy.redis_url, "keep_alive": 3600})
+    for _ in range(2):
+        watched = WatchedJob(api, max_tokens=60).wait_tokens()
+        if fault == "restart":
+            stack.redis.terminate()
+            stack.redis.start()
+        elif fault == "drop":
+            proxy.drop_connections()
+        else:
+            proxy.go_silent()
+            wait_until(lambda: api.http.get("/ready").status_code == 503)
+            proxy.heal()
+        wait_until(lambda watched=watched: watched.logged[-1].type == "done")
+        watched.assert_whole()
+        api.wait_ready()
+    assert "duty" not in api.log
 
 
 def test_a_vanished_message_is_sent_again_and_a_repeated_one_is_harmless(stack, start):

@@ -26,8 +26,8 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     services: Services = app.state.services
     drivers = Drivers(services)
     services.housekeeping.repeat("batch leases", services.settings.lease / 4, drivers.beat)
-    services.housekeeping.keep("batch news", drivers.listen())
-    services.housekeeping.keep("batch hand-over", drivers.hand_over_at_exit())
+    services.housekeeping.keep("batch news", drivers.listen)
+    services.housekeeping.keep("batch hand-over", drivers.hand_over_at_exit)
     yield
 
 

@@ -23,7 +23,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
         services, Sender(AddressGuard(settings.webhook_allow), direct_transport(), settings.webhook_timeout)
     )
     services.housekeeping.repeat("webhooks", 0.5, courier.round)
-    services.housekeeping.keep("webhook news", courier.listen())
+    services.housekeeping.keep("webhook news", courier.listen)
     yield
 
 

@@ -111,8 +111,8 @@ class Subscriber:
                 try:
                     with cancellable():
                         await self._serve_connection()
-                except* (redis.RedisError, OSError) as errors:
-                    logger.debug("The pub/sub connection is down: %s", errors.exceptions[0])
+                except (redis.RedisError, OSError) as error:
+                    logger.debug("The pub/sub connection is down: %s", error)
                 self._changes.clear()
                 await asyncio.sleep(0.1)
         finally:
@@ -122,14 +122,18 @@ class Subscriber:
         pool = self._client.connection_pool
         with cancellable():
             connection = await pool.get_connection()
+        self._changes = [("SUBSCRIBE", channel) for channel in self._listeners]
+        self._changed.set()
+        # Before Python 3.13 a failed TaskGroup leaves its task marked as cancelled, which would end `run`.
+        parts = [
+            asyncio.create_task(part) for part in (self._send(connection), self._receive(connection), self._watch())
+        ]
         try:
-            self._changes = [("SUBSCRIBE", channel) for channel in self._listeners]
-            self._changed.set()
-            async with asyncio.TaskGroup() as group:
-                group.create_task(self._send(connection))
-                group.create_task(self._receive(connection))
-                group.create_task(self._watch())
+            await asyncio.gather(*parts)
         finally:
+            for part in parts:
+                part.cancel()
+            await asyncio.gather(*parts, return_exceptions=True)
             await connection.disconnect(nowait=True)
             await pool.release(connection)
 
