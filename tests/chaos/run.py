@@ -20,14 +20,14 @@ from tests.support.stack import SCRIPTED, Stack
 _CLIENTS, _WORKERS, _SLOTS, _APIS = 96, 3, 24, 2
 
 
-def run_chaos(folder, jobs, faults, seed, *, kinds=tuple(KINDS), engine=SCRIPTED, lease=3):
+def run_chaos(folder, jobs, faults, seed, *, kinds=tuple(KINDS), engine=SCRIPTED, lease=3, keep_alive=3600):
     random, began = Random(seed), time.monotonic()
     witnesses = [Witness(Errand.draw(number, random)) for number in range(jobs)]
     schedule = draw_schedule(faults, kinds, random)
     # A stack prints its logs as it closes, and they stay in the folder anyway.
     with redirect_stdout(io.StringIO()), Stack(folder, "--appendfsync", "always", lease=lease) as stack:
         # A keep-alive makes a stream read the log, which would hide a subscription that never came back.
-        apis = [stack.api(wait=False, keep_alive=3600) for _ in range(_APIS)]
+        apis = [stack.api(wait=False, keep_alive=keep_alive) for _ in range(_APIS)]
         settings = {"engine": engine, "slots": _SLOTS, "engine_option": {"step_seconds": 0.015}}
         workers = [stack.worker(wait=False, **settings) for _ in range(_WORKERS)]
         for process in (*apis, *workers):
