@@ -281,6 +281,16 @@ def test_a_grammar_is_restored_from_the_output(engine):
 
 
 @every_engine
+def test_a_grammar_may_begin_after_some_output(engine):
+    free = [70, 71, END_ID]
+    shaped = {"max_tokens": 200, "grammar": Grammar(json_schema=SCHEMA), "grammar_from": len(free)}
+    answer = engine.one(**shaped, output_ids=free)
+    jsonschema.validate(json.loads(engine.text(answer)), SCHEMA)
+    if "resume_grammar" in engine.info.capabilities:
+        assert engine.one(**shaped, output_ids=[*free, *answer.token_ids[:9]]).token_ids == answer.token_ids[9:]
+
+
+@every_engine
 def test_a_cached_prefix_is_reused_only_under_the_same_salt(engine, stock):
     shared = prompt(600, 4)
     first = engine.one([*shared, 70], cache_salt="one")

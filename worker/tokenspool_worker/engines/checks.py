@@ -59,7 +59,7 @@ def finish_on_arrival(request: SequenceRequest) -> Literal["stop", "length"] | N
     """How a sequence ends if nothing is left to do, as when its worker died just after its last token."""
     if not request.output_ids and request.prompt_logprobs:
         return None
-    if request.output_ids and is_end(request, request.output_ids[-1]):
+    if len(request.output_ids) > request.grammar_from and is_end(request, request.output_ids[-1]):
         return "stop"
     return "length" if len(request.output_ids) >= request.max_tokens else None
 

@@ -50,6 +50,8 @@ class SequenceRequest:
     logprobs: int | None = None
     prompt_logprobs: bool = False
     grammar: Grammar | None = None
+    # The grammar binds the output from this index on. Without `resume_grammar`, that is the end of `output_ids`.
+    grammar_from: int = 0
     # Lower is more urgent.
     priority: int = 1
     # Sequences share cached prefixes only under the same salt.

@@ -22,9 +22,11 @@ class Continuation:
         self._longest = min(context, len(request.prompt_ids) + request.max_tokens)
         self._prompt_logprobs: list[Logprob] = []
         self._reported = False
-        for token in request.output_ids:
+        for token in request.output_ids[: request.grammar_from]:
+            self.sampler.record(token)
+        for token in request.output_ids[request.grammar_from :]:
             self._record(token)
-        self._stopped = bool(request.output_ids) and self._stops_at(tokens[-1])
+        self._stopped = len(request.output_ids) > request.grammar_from and self._stops_at(tokens[-1])
 
     @property
     def remaining(self) -> int:
