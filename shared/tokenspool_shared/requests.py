@@ -72,6 +72,7 @@ class Tool(Frozen):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = Field(False, description="Enforce `parameters` also where the model is free not to call.")
 
 
 class GenerateRequest(Frozen):

@@ -10,6 +10,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 END_ID = 2
 VOCAB_SIZE = 512
+# One token, so that a bias can make the model choose to call a tool.
+CALL_START, CALL_START_ID = '<tool_call>{"', VOCAB_SIZE - 1
 CONTEXT = 1024
 ROPE_BASE = 500.0
 CHAT_TEMPLATE = (
@@ -52,8 +54,8 @@ def write_tiny_model(folder: Path, *, context: int = CONTEXT) -> Path:
 
 def _tokenizer() -> PreTrainedTokenizerFast:
     singles = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
-    merges = list(itertools.product("Ġetaoinshrdlucmw", repeat=2))[: VOCAB_SIZE - len(singles)]
-    vocabulary = {token: index for index, token in enumerate(singles + ["".join(pair) for pair in merges])}
+    merges = list(itertools.product("Ġetaoinshrdlucmw", repeat=2))[: CALL_START_ID - len(singles)]
+    vocabulary = {token: index for index, token in enumerate([*singles, *map("".join, merges), CALL_START])}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

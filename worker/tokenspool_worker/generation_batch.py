@@ -1,7 +1,8 @@
 """Jobs that generate text, from their claim to their last token."""
 
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenspool_shared.errors import Refusal
@@ -11,7 +12,8 @@ from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest
 from tokenspool_shared.store.claims import ClaimStore, Write
 from tokenspool_worker.attempts import Attempt
 from tokenspool_worker.batch import Batch
-from tokenspool_worker.engines.interface import LoadedGenerator, Update
+from tokenspool_worker.engines.interface import LoadedGenerator, SequenceRequest, Update
+from tokenspool_worker.preparation import preparing
 from tokenspool_worker.text.generation import Generation
 from tokenspool_worker.text.plan import Plan, can_resume, plan_job
 from tokenspool_worker.writer import Writer, persistently
@@ -22,6 +24,20 @@ class _Member:
     attempt: Attempt
     generation: Generation
     counts: dict[str, int]
+    prompt_tokens: int
+    # The parameter that its grammars came from.
+    grammar_param: str
+
+    def count(self, update: Update) -> dict[str, int]:
+        """The job's totals with this update. A prompt counts once, however many sequences read it."""
+        cached = 0 if self.generation.is_follow_up(update.id) else update.cached_tokens
+        totals = {
+            "cached_tokens": min(self.counts.get("cached_tokens", 0) + cached, self.prompt_tokens),
+            "drafted_tokens": self.counts.get("drafted_tokens", 0) + update.drafted_tokens,
+            "accepted_tokens": self.counts.get("accepted_tokens", 0) + update.accepted_tokens,
+        }
+        self.counts |= totals
+        return totals
 
 
 class GenerationBatch(Batch):
@@ -46,7 +62,12 @@ class GenerationBatch(Batch):
         attempt.portable = can_resume(plan, self.info)
         generation = Generation(claim.job_id, request, plan, self._tokenizer, logged)
         sequences = generation.sequences(PRIORITIES.index(claim.priority), claim.owner)
-        prepared = {sequence.id: self._engine.prepare(sequence) for sequence in sequences}
+        grammar_param = "response_format" if request.grammar else "tools"
+        member = _Member(attempt, generation, dict(claim.counts), plan.prompt_tokens, grammar_param)
+        prepared = {sequence.id: self._prepare(member, sequence) for sequence in sequences}
+        if plan.strict_calls and sequences:
+            # A schema that this engine cannot enforce is refused now, and not in mid-answer.
+            self._prepare(member, replace(sequences[0], output_ids=(), grammar=plan.strict_calls.call, grammar_from=0))
         with self._writer.step() as write_of:
             write = write_of(attempt)
             write.events.append(StartedEvent(attempt=claim.attempt, worker=self._name))
@@ -56,8 +77,22 @@ class GenerationBatch(Batch):
                 write.counts["prompt_tokens"] = plan.prompt_tokens
             if generation.done:
                 write.ending = generation.output()
-        member = _Member(attempt, generation, dict(claim.counts))
         self._orders.put(lambda: self._add(member, prepared))
+
+    def _prepare(self, member: _Member, sequence: SequenceRequest) -> Any:
+        try:
+            return self._engine.prepare(sequence)
+        except Refusal as refusal:
+            problem = refusal.problem
+            if problem.param != "response_format":
+                raise
+            raise Refusal(problem.code, problem.message, param=member.grammar_param) from refusal
+
+    def _follow_up(self, member: _Member, sequence: SequenceRequest) -> None:
+        """Runs on a thread of its own, so that compiling a grammar never stalls the batch."""
+        with preparing(member.attempt, self._writer):
+            prepared = {sequence.id: self._prepare(member, sequence)}
+            self._orders.put(lambda: self._add(member, prepared))
 
     def _inheritance(self, attempt: Attempt) -> tuple[Plan | None, list[LoggedTokens]]:
         """What earlier attempts left that this engine can go on from. Two texts are never spliced."""
@@ -82,6 +117,8 @@ class GenerationBatch(Batch):
         return self._engine.load()
 
     def _add(self, member: _Member, prepared: dict[str, Any]) -> None:
+        if member.attempt.over.is_set():
+            return
         for sequence_id, sequence in prepared.items():
             self._by_sequence[sequence_id] = member
             self._engine.add(sequence)
@@ -109,9 +146,7 @@ class GenerationBatch(Batch):
     def _apply(self, update: Update, member: _Member, write_of: Callable[[Attempt], Write]) -> None:
         attempt, generation = member.attempt, member.generation
         if update.cached_tokens or update.drafted_tokens:
-            for name in ("cached_tokens", "drafted_tokens", "accepted_tokens"):
-                member.counts[name] = member.counts.get(name, 0) + getattr(update, name)
-                write_of(attempt).counts[name] = member.counts[name]
+            write_of(attempt).counts |= member.count(update)
         if (update.token_ids or not update.error) and (logged := generation.feed(update)):
             write_of(attempt).events.append(logged)
         if update.error:
@@ -123,6 +158,8 @@ class GenerationBatch(Batch):
                 self._engine.abort(update.id)
             if generation.done:
                 write_of(attempt).ending = generation.output()
+            elif sequence := generation.follow_up(update.id):
+                threading.Thread(target=self._follow_up, args=(member, sequence), name="leg", daemon=True).start()
 
     def _notice_load(self) -> None:
         if self._engine.load().full != self._full:

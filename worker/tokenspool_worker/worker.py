@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable
 
-from tokenspool_shared.errors import Problem, Refusal, StartError
+from tokenspool_shared.errors import StartError
 from tokenspool_shared.models import EngineLoad
 from tokenspool_shared.requests import JOB_REQUEST, wrong_kind
 from tokenspool_shared.settings.worker import WorkerSettings
@@ -24,6 +24,7 @@ from tokenspool_worker.engines.registry import load_model
 from tokenspool_worker.generation_batch import GenerationBatch
 from tokenspool_worker.gpus import Gpus
 from tokenspool_worker.heartbeat import Heartbeat
+from tokenspool_worker.preparation import preparing
 from tokenspool_worker.writer import Writer, persistently
 
 logger = logging.getLogger(__name__)
@@ -115,9 +116,7 @@ class Worker:
         attempt, batch = Attempt(claim), self._batch
         self._attempts.add(attempt)
         if batch:
-            attempt.joining_since = time.monotonic()
             self._join(batch, attempt)
-            attempt.joining_since = None
         attempt.over.wait()
         if batch:
             batch.leave(attempt)
@@ -127,18 +126,11 @@ class Worker:
         return attempt.status, code
 
     def _join(self, batch: Batch, attempt: Attempt) -> None:
-        """Whatever is wrong with one job fails that job alone."""
-        try:
+        with preparing(attempt, self._writer):
             request = JOB_REQUEST.validate_json(attempt.claim.request)
             if request.kind != batch.info.kind:
                 raise wrong_kind(self._settings.public_name, batch.info.kind, request.kind)
             batch.join(attempt, request)
-        except Refusal as refusal:
-            self._writer.end(attempt, refusal.problem)
-        except Exception as error:
-            logger.exception("Could not start a job", extra={"job_id": attempt.claim.job_id})
-            message = f"The worker could not start the job: {type(error).__name__}. Its log has more."
-            self._writer.end(attempt, Problem(code="internal_error", message=message, status=500))
 
     def _configured(self, flags: WorkerSettings) -> WorkerSettings:
         return load_options.with_config(flags, lambda model: persistently(self._store.config, model))

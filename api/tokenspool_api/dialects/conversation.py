@@ -20,7 +20,7 @@ class Function(Body):
     name: Name
     description: str | None = None
     parameters: Schema | None = None
-    strict: bool | None = Field(None, description="Arguments are enforced in forced calls only, whatever this says.")
+    strict: bool = Field(False, description="Enforce `parameters` under `auto` too. A forced call always follows them.")
 
 
 class ToolSpec(Body):
@@ -85,10 +85,9 @@ class ConversationBody(SamplingBody):
             parallel_tool_calls=self.parallel_tool_calls,
             **self._tool_fields(),
         )
-        if request.tool_choice == "required" or (request.tool_choice == "auto" and request.grammar):
-            for tool in request.tools:
-                if tool.parameters and request.forced_tool in (None, tool.name):
-                    await check_enforceable(Grammar(json_schema=ANY_OBJECT | tool.parameters), "tools")
+        for tool in request.tools:
+            if tool.parameters and _is_enforced(tool, request):
+                await check_enforceable(Grammar(json_schema=ANY_OBJECT | tool.parameters), "tools")
         return request
 
     def _tool_fields(self) -> dict[str, Any]:
@@ -98,7 +97,10 @@ class ConversationBody(SamplingBody):
                 message = f"`tools` has two functions named {function.name!r}. Rename one."
                 raise Refusal("invalid_value", message, param="tools")
             tools[function.name] = Tool(
-                name=function.name, description=function.description, parameters=function.parameters
+                name=function.name,
+                description=function.description,
+                parameters=function.parameters,
+                strict=function.strict,
             )
         choice = self.tool_choice
         if isinstance(choice, str):
@@ -110,3 +112,9 @@ class ConversationBody(SamplingBody):
             message = f"`tool_choice` allows the tool {name!r}, which `tools` does not have. Add it there."
             raise Refusal("invalid_value", message, param="tool_choice")
         return {"tools": [tools[name] for name in names], "tool_choice": choice.mode}
+
+
+def _is_enforced(tool: Tool, request: GenerateRequest) -> bool:
+    if request.tool_choice == "required":
+        return request.forced_tool in (None, tool.name)
+    return request.tool_choice == "auto" and (tool.strict or request.grammar is not None)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.conformance.children import children_named, has_ended
 from tests.conformance.driver import PROMPT, Driver, sequence
-from tests.conformance.setups import model_for, settings_for, started
+from tests.conformance.setups import model_for, setting_values, settings_for, started
 from tests.conformance.tiny_model import write_tiny_model
 from tests.support.processes import wait_until
 from tokenspool_shared.errors import Refusal, StartError
@@ -44,6 +44,16 @@ def server():
 def address(process):
     command = process.cmdline()
     return f"http://127.0.0.1:{command[command.index('--port') + 1]}"
+
+
+def test_a_strict_tool_that_it_would_not_enforce_is_refused_before_any_event(stack, long_model):
+    stack.worker(**setting_values("llama_server", long_model, served_name="tiny"))
+    parameters = {"type": "object", "properties": {"days": {"type": "integer", "multipleOf": 7}}}
+    tools = [{"type": "function", "function": {"name": "go", "parameters": parameters, "strict": True}}]
+    body = {"messages": [{"role": "user", "content": "Go."}], "tools": tools, "stream": True}
+    response = stack.api().http.post("/v1/chat/completions", json=body)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"], "multipleOf" in error["message"]) == (400, "tools", True)
 
 
 def test_its_port_is_private(engine):

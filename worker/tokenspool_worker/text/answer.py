@@ -1,6 +1,11 @@
 """One choice's way from token ids to text, reasoning and tool calls."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from tokenspool_shared.outputs import FinishReason
+from tokenspool_shared.requests import Grammar
+from tokenspool_worker.text.context import Context
 from tokenspool_worker.text.detokenizer import Detokenizer
 from tokenspool_worker.text.plan import Plan, PlannedPrompt
 from tokenspool_worker.text.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningSplitter
@@ -9,6 +14,15 @@ from tokenspool_worker.text.tokenizer import Tokenizer
 from tokenspool_worker.text.tools.formats import SYNTAXES
 from tokenspool_worker.text.tools.parser import ToolParser
 from tokenspool_worker.text.transcript import Transcript
+
+
+@dataclass(frozen=True, slots=True)
+class Leg:
+    """A stretch of an answer that the engine runs as one sequence. Only a strict tool call divides an answer."""
+
+    grammar: Grammar | None
+    # Where it begins among the answer's context ids.
+    start: int = 0
 
 
 class Answer:
@@ -22,6 +36,8 @@ class Answer:
         self.finish_reason: FinishReason | None = None
         # Up to and with the token that closes the thinking.
         self.reasoning_tokens = 0
+        self.leg = Leg(plan.grammar)
+        self._context = Context(tokenizer, prompt.max_tokens) if plan.strict_calls else None
         self._transcript = transcript
         self._max_tokens = prompt.max_tokens
         self._end_ids = frozenset(() if plan.sampling.ignore_eos else plan.end_ids)
@@ -34,6 +50,11 @@ class Answer:
             markers += SYNTAXES[plan.tools.format].markers
         self._detokenizer = Detokenizer(tokenizer, starts_text=not prompt.continues_text, markers=markers)
 
+    @property
+    def context_ids(self) -> Sequence[int]:
+        """What the model goes on from: `token_ids`, less what was withdrawn."""
+        return self._context.token_ids if self._context else self.token_ids
+
     def push(self, token_id: int) -> None:
         """Take the next token of an unfinished answer."""
         if not self._max_tokens:
@@ -45,9 +66,13 @@ class Answer:
         if token_id in self._end_ids:
             self.finish("stop")
             return
-        text, after_stop = self._stops.push(self._detokenizer.push(token_id))
+        piece = self._detokenizer.push(token_id)
+        text, after_stop = self._stops.push(piece)
         if text:
             self._write(self._splitter.push(text) if self._splitter else text)
+        if self._context and self._parser:
+            self._context.add(token_id, piece)
+            self._follow(self._parser, self._context)
         if after_stop is not None:
             self.finish("stop_string")
         elif self._parser and self._parser.satisfied:
@@ -64,6 +89,14 @@ class Answer:
             if self._parser.ended_whole and reason != "length":
                 reason = "tool_calls"
         self.finish_reason = reason
+
+    def _follow(self, parser: ToolParser, context: Context) -> None:
+        """Begin a new leg where a strict call has begun or ended."""
+        if withdrawn := parser.take_withdrawn():
+            context.withdraw(withdrawn + len(self._stops.flush()))
+            self._detokenizer.drop_unfinished()
+        if withdrawn or parser.grammar is not self.leg.grammar:
+            self.leg = Leg(parser.grammar, len(context.token_ids))
 
     def _write(self, text: str) -> None:
         if self._parser:

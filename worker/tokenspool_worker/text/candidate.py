@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tokenspool_shared.events import LoggedTokens, TokenEvent
 from tokenspool_shared.outputs import Choice, TokenLogprob
 from tokenspool_worker.engines.interface import Logprob, Update
-from tokenspool_worker.text.answer import Answer
+from tokenspool_worker.text.answer import Answer, Leg
 from tokenspool_worker.text.logprobs import spell_logprob
 from tokenspool_worker.text.plan import Plan, PlannedPrompt
 from tokenspool_worker.text.tokenizer import Tokenizer
@@ -27,6 +27,8 @@ class Candidate:
         self._answer = Answer(plan, prompt, tokenizer, self._transcript)
         self._logprobs: list[TokenLogprob] = []
         self._logged_ids = 0
+        self._logged_logprobs = 0
+        self._logs_calls_whole = plan.strict_calls is not None and not plan.strict_calls.streamed
         self._owes_echo = prompt.echo is not None
         self._transcript.text.add(prompt.echo or "")
 
@@ -35,8 +37,12 @@ class Candidate:
         return self._answer.finish_reason is not None
 
     @property
-    def token_ids(self) -> Sequence[int]:
-        return self._answer.token_ids
+    def context_ids(self) -> Sequence[int]:
+        return self._answer.context_ids
+
+    @property
+    def leg(self) -> Leg:
+        return self._answer.leg
 
     @property
     def owes_echo(self) -> bool:
@@ -51,22 +57,30 @@ class Candidate:
         self._transcript.text.take()
         self._transcript.reasoning.take()
         self._transcript.take_calls()
-        self._logged_ids = len(self._answer.token_ids)
+        self._logged_ids, self._logged_logprobs = len(self._answer.token_ids), len(self._logprobs)
         self._owes_echo = False
 
     def feed(self, update: Update) -> LoggedTokens | None:
         answer = self._answer
         if answer.finish_reason or not (update.token_ids or update.finish or update.prompt_logprobs is not None):
             return None
-        before = len(answer.token_ids)
+        before, leg = len(answer.token_ids), answer.leg
         for token_id in update.token_ids:
             answer.push(token_id)
-            if answer.finish_reason:
+            if answer.finish_reason or answer.leg is not leg:
                 break
-        if update.finish and not answer.finish_reason:
+        goes_on = not answer.finish_reason and answer.leg is leg
+        if self._alternatives is not None:
+            self._record_logprobs(update, answer.token_ids[before:])
+        if goes_on and update.finish:
             answer.finish(update.finish)
+        elif goes_on and leg.grammar and self._logs_calls_whole:
+            return None
+        return self._take_event()
 
-        logprobs = None if self._alternatives is None else self._record_logprobs(update, answer.token_ids[before:])
+    def _take_event(self) -> LoggedTokens | None:
+        answer = self._answer
+        logprobs = None if self._alternatives is None else self._logprobs[self._logged_logprobs :]
         text = self._transcript.text.take()
         reasoning = self._transcript.reasoning.take() or None
         calls = self._transcript.take_calls()
@@ -74,7 +88,7 @@ class Candidate:
         if not has_news and len(answer.token_ids) - self._logged_ids < _MOST_PENDING_IDS:
             return None
         token_ids = tuple(answer.token_ids[self._logged_ids :])
-        self._logged_ids = len(answer.token_ids)
+        self._logged_ids, self._logged_logprobs = len(answer.token_ids), len(self._logprobs)
         self._owes_echo = False
         event = TokenEvent(
             index=self._index,
@@ -106,12 +120,10 @@ class Candidate:
             echoed=len(self.prompt.echo or ""),
         )
 
-    def _record_logprobs(self, update: Update, token_ids: Sequence[int]) -> list[TokenLogprob]:
+    def _record_logprobs(self, update: Update, token_ids: Sequence[int]) -> None:
         scored: list[tuple[int, Logprob | None]] = []
         if self._owes_echo and update.prompt_logprobs is not None:
             scored += zip(self.prompt.token_ids, [None, *update.prompt_logprobs], strict=False)
         scored += zip(token_ids, update.logprobs or (), strict=False)
         alternatives = self._alternatives or 0
-        spelt = [spell_logprob(self._tokenizer, token_id, logprob, alternatives) for token_id, logprob in scored]
-        self._logprobs += spelt
-        return spelt
+        self._logprobs += [spell_logprob(self._tokenizer, token, logprob, alternatives) for token, logprob in scored]

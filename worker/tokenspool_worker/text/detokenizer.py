@@ -32,3 +32,6 @@ class Detokenizer:
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
         return text
+
+    def drop_unfinished(self) -> None:
+        self._unfinished = b""

@@ -14,7 +14,7 @@ from tokenspool_worker.text.infill import Infill
 from tokenspool_worker.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from tokenspool_worker.text.sampling import check_token_ids, require_capability, resolve_sampling
 from tokenspool_worker.text.tokenizer import Tokenizer
-from tokenspool_worker.text.tools.formats import ToolUse
+from tokenspool_worker.text.tools.formats import StrictCalls, ToolUse
 from tokenspool_worker.text.tools.offer import plan_tools
 from tokenspool_worker.text.window import Tokens, Window
 
@@ -44,6 +44,10 @@ class Plan(Frozen):
     thinking: Thinking | None = None
 
     @property
+    def strict_calls(self) -> StrictCalls | None:
+        return self.tools.strict if self.tools else None
+
+    @property
     def prompt_tokens(self) -> int:
         return sum(len(prompt.token_ids) for prompt in self.prompts)
 
@@ -53,7 +57,7 @@ def plan_job(request: GenerateRequest, defaults: Sampling, tokenizer: Tokenizer,
     check_conflicts(request)
     sampling = resolve_sampling(request.sampling, defaults, info)
     candidates = _count_candidates(request, info)
-    tools, grammar = plan_tools(request, tokenizer.chat_template)
+    tools, grammar = plan_tools(request, tokenizer.chat_template, info)
     if grammar and grammar.json_schema:
         grammar = Grammar(json_schema=closed(grammar.json_schema))
     _check_capabilities(request, grammar, info)
@@ -97,6 +101,8 @@ def can_resume(plan: Plan, info: ModelInfo) -> bool:
     needs = set()
     if plan.grammar:
         needs.add("resume_grammar")
+    if plan.strict_calls:
+        needs.add("resume_grammar" if plan.strict_calls.streamed else "json_schema")
     # The repetition penalty counts prompt and output alike, so it survives an engine that replays output as prompt.
     if plan.sampling.presence_penalty or plan.sampling.frequency_penalty:
         needs.add("resume_penalties")

@@ -5,9 +5,21 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.requests import Grammar
 
 # "json" is a bare call or a list of calls, as a grammar enforces it.
 ToolFormat = Literal["hermes", "llama3", "mistral", "json"]
+
+
+class StrictCalls(Frozen):
+    """What a call must follow, once the model has chosen to make one."""
+
+    # One whole call, of any tool on offer.
+    call: Grammar
+    # For the spelling that puts the name before the object: the arguments of each strict tool.
+    arguments: dict[str, Grammar] = {}
+    # False where the engine cannot go on in mid-grammar. A call is then logged whole, or not at all.
+    streamed: bool = True
 
 
 class ToolUse(Frozen):
@@ -16,6 +28,7 @@ class ToolUse(Frozen):
     format: ToolFormat
     names: list[str]
     parallel: bool = True
+    strict: StrictCalls | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +43,7 @@ class Syntax:
     bare: bool = False
     # Where a call may be `name[ARGS]{...}`, the markers between the name and the arguments.
     name_ends: tuple[str, ...] = ()
+    arguments_key: str = "arguments"
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -39,7 +53,9 @@ class Syntax:
 
 SYNTAXES: dict[ToolFormat, Syntax] = {
     "hermes": Syntax("<tool_call>", fillers=("</tool_call>", "[", "]", ",")),
-    "llama3": Syntax("<|python_tag|>", hides_opener=True, fillers=(";", "[", "]", ","), bare=True),
+    "llama3": Syntax(
+        "<|python_tag|>", hides_opener=True, fillers=(";", "[", "]", ","), bare=True, arguments_key="parameters"
+    ),
     "mistral": Syntax("[TOOL_CALLS]", hides_opener=True, fillers=("[", "]", ","), name_ends=("[CALL_ID]", "[ARGS]")),
     "json": Syntax(fillers=("[", "]", ","), bare=True),
 }

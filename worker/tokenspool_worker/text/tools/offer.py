@@ -1,10 +1,13 @@
-"""Which tools a job offers, and the grammar that forces a call."""
+"""Which tools a job offers, and the grammars that their calls follow."""
 
 from typing import Any
 
 from tokenspool_shared.grammars import check_grammar
+from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.requests import GenerateRequest, Grammar, Tool
-from tokenspool_worker.text.tools.formats import ToolUse, native_format
+from tokenspool_worker.text.closed_schema import closed
+from tokenspool_worker.text.sampling import require_capability
+from tokenspool_worker.text.tools.formats import SYNTAXES, StrictCalls, Syntax, ToolUse, native_format
 
 Schema = dict[str, Any]
 
@@ -24,7 +27,9 @@ def forces_list(request: GenerateRequest) -> bool:
     return request.tool_choice == "required" and request.parallel_tool_calls and request.forced_tool is None
 
 
-def plan_tools(request: GenerateRequest, template: str | None) -> tuple[ToolUse | None, Grammar | None]:
+def plan_tools(
+    request: GenerateRequest, template: str | None, info: ModelInfo
+) -> tuple[ToolUse | None, Grammar | None]:
     """How to read the output for calls, and the grammar that the output must follow."""
     tools = _callable_tools(request)
     if not tools:
@@ -36,7 +41,9 @@ def plan_tools(request: GenerateRequest, template: str | None) -> tuple[ToolUse 
         if forces_list(request):
             schema = {"type": "array", "items": schema, "minItems": 1, "maxItems": _MOST_FORCED_CALLS}
     elif request.grammar is None:
-        return ToolUse(format=native_format(template) or "hermes", names=names, parallel=parallel), None
+        tool_format = native_format(template) or "hermes"
+        strict = _strict_calls(tools, SYNTAXES[tool_format], info) if any(tool.strict for tool in tools) else None
+        return ToolUse(format=tool_format, names=names, parallel=parallel, strict=strict), None
     else:
         assert request.grammar.json_schema is not None
         calls, definitions = _call_schemas(tools)
@@ -52,13 +59,29 @@ def _callable_tools(request: GenerateRequest) -> list[Tool]:
     return [tool for tool in offered_tools(request) if forced in (None, tool.name)]
 
 
-def _call_schemas(tools: list[Tool]) -> tuple[list[Schema], Schema]:
+def _strict_calls(tools: list[Tool], syntax: Syntax, info: ModelInfo) -> StrictCalls:
+    """Beside a strict tool, another takes any object: its schema need not be one that can be enforced."""
+    require_capability(info, "json_schema", "strict")
+    any_object = {"parameters": {"type": "object"}}
+    loosened = [tool if tool.strict else tool.model_copy(update=any_object) for tool in tools]
+    calls, definitions = _call_schemas(loosened, syntax.arguments_key)
+    call = Grammar(json_schema=closed({"anyOf": calls, "$defs": definitions}))
+    check_grammar(call, "tools")
+    named = [tool for tool in tools if tool.strict and syntax.name_ends]
+    return StrictCalls(
+        call=call,
+        arguments={tool.name: Grammar(json_schema=closed(_arguments_schema(tool))) for tool in named},
+        streamed="resume_grammar" in info.capabilities,
+    )
+
+
+def _call_schemas(tools: list[Tool], arguments_key: str = "arguments") -> tuple[list[Schema], Schema]:
     """One schema for each tool's call, and the definitions that they refer to. The name comes first, to be streamed."""
     calls, definitions = [], {}
     for index, tool in enumerate(tools):
         place = f"#/$defs/tool{index}"
         definitions[f"tool{index}"] = _moved(_arguments_schema(tool), place)
-        properties = {"name": {"const": tool.name}, "arguments": {"$ref": place}}
+        properties = {"name": {"const": tool.name}, arguments_key: {"$ref": place}}
         calls.append(
             {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
         )

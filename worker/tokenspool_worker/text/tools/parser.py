@@ -2,10 +2,11 @@
 
 import re
 
+from tokenspool_shared.requests import Grammar
 from tokenspool_worker.text.scanner import Scanner
 from tokenspool_worker.text.tools.call_reader import CallReader
-from tokenspool_worker.text.tools.formats import SYNTAXES, ToolUse
-from tokenspool_worker.text.transcript import Transcript
+from tokenspool_worker.text.tools.formats import SYNTAXES, StrictCalls, ToolUse
+from tokenspool_worker.text.transcript import Strand, Transcript
 
 # Mistral's newer spelling, `name[CALL_ID]id[ARGS]`, or any beginning of it.
 _NAMED = re.compile(r"([\w.-]+)(?:\[[A-Z_]*(?:\]\w*)?)*\s*")
@@ -16,6 +17,9 @@ class ToolParser:
     """Is in one of three places: in text, in a gap where a call may begin, or in a call. An answer begins in a gap.
 
     What looked like the start of a call and was none is passed on as text.
+
+    With strict tools, the start of a call is withdrawn before any of it is passed on, and the model writes the call
+    again under `grammar`.
     """
 
     def __init__(self, use: ToolUse, transcript: Transcript) -> None:
@@ -33,6 +37,11 @@ class ToolParser:
         self._follows_call = False
         self._complete_calls = 0
         self._cut_off = False
+        # Where the call that is being read begins in `_held`.
+        self._call_start = 0
+        self._withdrawn = 0
+        # What the text must follow, from the last withdrawal to the end of that call.
+        self.grammar: Grammar | None = None
 
     @property
     def satisfied(self) -> bool:
@@ -46,7 +55,7 @@ class ToolParser:
 
     def push(self, text: str) -> None:
         position = 0
-        while position < len(text) and not self.satisfied:
+        while position < len(text) and not self.satisfied and not self._withdrawn:
             if self._reader:
                 self._read_call(self._reader, text[position])
             elif self._gap is not None:
@@ -54,6 +63,13 @@ class ToolParser:
             else:
                 text, position = self._read_text(text[position:]), -1
             position += 1
+        if self._withdrawn:
+            self._withdrawn += len(text) - position
+
+    def take_withdrawn(self) -> int:
+        """How many of the last characters pushed count as never written. Ask after every `push`."""
+        withdrawn, self._withdrawn = self._withdrawn, 0
+        return withdrawn
 
     def flush(self) -> None:
         if self._reader and self._reader.opened:
@@ -75,8 +91,7 @@ class ToolParser:
 
     def _read_gap(self, gap: str, character: str) -> None:
         self._held.append(character)
-        if character == "{" and (reader := self._reader_after(gap)):
-            self._reader, self._gap = reader, ""
+        if character == "{" and self._begin_call(gap):
             return
         gap = self._without_separators(gap + character)
         may_be_name = self._announced and self._syntax.name_ends and _NAMED.fullmatch(gap)
@@ -87,14 +102,43 @@ class ToolParser:
         else:
             self._resume_text("".join(self._held).removesuffix(gap), gap)
 
-    def _reader_after(self, gap: str) -> CallReader | None:
-        open_call = self._transcript.open_call
-        if not gap or gap in self._syntax.fillers:
-            if self._announced:
-                return CallReader(open_call)
-            return CallReader(open_call, only=self._use.names) if self._syntax.bare or self._follows_call else None
-        named = _NAMED.fullmatch(gap)
-        return CallReader.of_arguments(open_call, named[1]) if named else None
+    def _begin_call(self, gap: str) -> bool:
+        """At a `{`: whether it may begin a call."""
+        self._call_start = len(self._held) - 1
+        if named := _NAMED.fullmatch(gap):
+            self._begin_arguments(named[1], gap)
+        elif gap and gap not in self._syntax.fillers:
+            return False
+        elif self._announced and (strict := self._unenforced):
+            self._withdraw(strict.call)
+        elif self._announced:
+            self._reader, self._gap = CallReader(self._transcript.open_call), ""
+        elif self._syntax.bare or self._follows_call:
+            # It may yet prove to be an answer in JSON, so a strict call is first read on trial.
+            open_call = (lambda _: Strand()) if self._unenforced else self._transcript.open_call
+            self._reader, self._gap = CallReader(open_call, only=self._use.names), ""
+        else:
+            return False
+        return True
+
+    def _begin_arguments(self, name: str, gap: str) -> None:
+        strict = self._unenforced
+        if strict and name in strict.arguments:
+            self._withdraw(strict.arguments[name], gap)
+        elif strict and name not in self._use.names:
+            self._call_start -= len(gap)
+            self._withdraw(strict.call)
+        else:
+            self._reader, self._gap = CallReader.of_arguments(self._transcript.open_call, name), ""
+
+    @property
+    def _unenforced(self) -> StrictCalls | None:
+        return None if self.grammar else self._use.strict
+
+    def _withdraw(self, grammar: Grammar, gap: str = "") -> None:
+        self._withdrawn = len(self._held) - self._call_start
+        del self._held[self._call_start :]
+        self._reader, self._gap, self._announced, self.grammar = None, gap, True, grammar
 
     def _without_separators(self, gap: str) -> str:
         while gap := gap.lstrip():
@@ -114,12 +158,16 @@ class ToolParser:
     def _read_call(self, reader: CallReader, character: str) -> None:
         self._held.append(character)
         progress = reader.push(character)
+        if reader.opened and not self._announced and (strict := self._unenforced):
+            self._withdraw(strict.call)
+            return
         if progress == "reading":
             return
         self._reader = None
         if reader.opened:
             # A call whose arguments are whole stands, even where its last brace is missing.
             self._complete_calls += 1
+            self.grammar = None
             self._gap, self._held, self._announced, self._follows_call = "", [], False, True
             if progress == "broken" and not self.satisfied:
                 self._read_gap("", character)

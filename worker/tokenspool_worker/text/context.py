@@ -1,0 +1,27 @@
+"""What the model reads back as its own answer, where some of what it wrote was withdrawn."""
+
+from tokenspool_worker.text.tokenizer import Tokenizer
+
+
+class Context:
+    def __init__(self, tokenizer: Tokenizer, max_tokens: int) -> None:
+        self.token_ids: list[int] = []
+        self._pieces: list[str] = []
+        self._tokenizer = tokenizer
+        self._max_tokens = max_tokens
+
+    def add(self, token_id: int, text: str) -> None:
+        self.token_ids.append(token_id)
+        self._pieces.append(text)
+
+    def withdraw(self, characters: int) -> None:
+        """Drop the last characters. Where they begin inside a token, the rest of that token is spelt anew."""
+        text = ""
+        while len(text) < characters:
+            self.token_ids.pop()
+            text = self._pieces.pop() + text
+        # A model writes a space as part of the token that follows it, and is not used to seeing one alone.
+        kept = text[:-characters].rstrip(" ")
+        respelt = self._tokenizer.encode(kept, add_special_tokens=False) if kept else []
+        for token_id in respelt[: self._max_tokens - len(self.token_ids)]:
+            self.add(token_id, "")
