@@ -108,6 +108,30 @@ def test_an_answer_that_is_no_call_is_left_free(tool_format, text):
     assert (choice.text, choice.tool_calls, choice.finish_reason) == (text, [], "stop")
 
 
+@pytest.mark.parametrize("info", [None, FORGETFUL])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object"},
+        {"properties": {"title": {}}},
+        {"type": "object", "properties": {"title": {}}, "additionalProperties": True},
+        {"type": "object", "properties": {"name": {}, "arguments": {}}},
+        {"anyOf": [{"type": "object"}, {"type": "null"}]},
+    ],
+)
+def test_a_wrong_call_cannot_slip_through_an_open_answer_schema(schema, info):
+    job = job_for(tools=TOOLS, grammar={"json_schema": schema}, info=info)
+    [sequence] = (generation := job.start()).sequences(1, "")
+    generation.feed(Update(sequence.id, job.tokenizer.spell(WRONG)))
+    call = generation.follow_up(sequence.id)
+    assert (call.output_ids, Draft202012Validator(call.grammar.json_schema).is_valid(json.loads(WRONG))) == ((), False)
+    generation.feed(Update(call.id, job.tokenizer.spell(CALL)))
+    assert calls_of(generation.output().choices[0]) == ONE
+
+    log, answer = job.run(b'{"title": "Streamed as it comes"}')
+    assert (answer.text, len(log) > 20) == ('{"title": "Streamed as it comes"}', True)
+
+
 def test_the_model_may_think_first_and_a_call_that_it_only_thinks_of_is_none():
     choice, _ = settled(job_for("hermes"), ["<think>So <tool_call>{}?</think><tool_call>{", CALL, ""])
     assert (choice.reasoning, calls_of(choice)) == ("So <tool_call>{}?", ONE)

@@ -132,10 +132,13 @@ def test_forced_calls_have_a_grammar_whose_output_is_parsed(fields, allowed, bar
     assert (choice.text, len(choice.tool_calls), choice.finish_reason) == ("", allowed.count("name"), "tool_calls")
 
 
-def test_references_in_parameters_still_resolve_in_the_grammar():
+@pytest.mark.parametrize("root", ["", "urn:shop:f"])
+def test_references_in_parameters_still_resolve_in_the_grammar(root):
+    references = {"default": {"$ref": f"{root}#/$defs/N"}, "next": {"$ref": root or "#"}}
     parameters = {
+        "$id": "urn:shop:f",
         "$defs": {"N": {"type": "integer"}},
-        "properties": {"default": {"$ref": "#/$defs/N"}, "next": {"$ref": "#"}, "tag": {"const": {"$ref": "#"}}},
+        "properties": references | {"tag": {"const": {"$ref": "#"}}},
     }
     job = job_for(tools=[{"name": "f", "parameters": parameters}], tool_choice="required", forced_tool="f")
     validator = Draft202012Validator(job.plan.grammar.json_schema)
@@ -144,7 +147,7 @@ def test_references_in_parameters_still_resolve_in_the_grammar():
 
 
 def test_with_a_response_schema_the_model_may_call_or_answer():
-    job = job_for(grammar={"json_schema": {"properties": {"name": {"const": "Bob"}}}})
+    job = job_for(grammar={"json_schema": {"type": "object", "properties": {"name": {"const": "Bob"}}}})
     assert Draft202012Validator(job.plan.grammar.json_schema).is_valid(json.loads(CALL))
     assert calls_of(settled(job, CALL.encode())) == ONE
     assert settled(job, b'{"name": "Bob"}').text == '{"name": "Bob"}'

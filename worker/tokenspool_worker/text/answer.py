@@ -37,6 +37,7 @@ class Answer:
         # Up to and with the token that closes the thinking.
         self.reasoning_tokens = 0
         self.leg = Leg(plan.grammar)
+        self._in_call = False
         self._context = Context(tokenizer, prompt.max_tokens) if plan.strict_calls else None
         self._transcript = transcript
         self._max_tokens = prompt.max_tokens
@@ -95,7 +96,8 @@ class Answer:
         if withdrawn := parser.take_withdrawn():
             context.withdraw(withdrawn + len(self._stops.flush()))
             self._detokenizer.drop_unfinished()
-        if withdrawn or parser.grammar is not self.leg.grammar:
+        if withdrawn or (self._in_call and parser.grammar is None):
+            self._in_call = parser.grammar is not None
             self.leg = Leg(parser.grammar, len(context.token_ids))
 
     def _write(self, text: str) -> None:

@@ -42,7 +42,11 @@ def plan_tools(
             schema = {"type": "array", "items": schema, "minItems": 1, "maxItems": _MOST_FORCED_CALLS}
     elif request.grammar is None:
         tool_format = native_format(template) or "hermes"
-        strict = _strict_calls(tools, SYNTAXES[tool_format], info) if any(tool.strict for tool in tools) else None
+        strict = None
+        if any(tool.strict for tool in tools):
+            require_capability(info, "json_schema", "strict")
+            streamed = "resume_grammar" in info.capabilities
+            strict = _strict_calls(list(map(_loosened, tools)), SYNTAXES[tool_format], streamed=streamed)
         return ToolUse(format=tool_format, names=names, parallel=parallel, strict=strict), None
     else:
         assert request.grammar.json_schema is not None
@@ -51,7 +55,17 @@ def plan_tools(
         schema = {"anyOf": [*calls, {"$ref": "#/$defs/answer"}]}
     grammar = Grammar(json_schema=schema | {"$defs": definitions})
     check_grammar(grammar, "tools")
+    if "answer" in definitions and _may_pass_for_a_call(closed(schema | {"$defs": definitions})["$defs"]["answer"]):
+        # The answer's schema would let a wrong call through, so a call is written again under its own.
+        strict = _strict_calls(tools, SYNTAXES["json"], streamed=True)
+        return ToolUse(format="json", names=names, parallel=False, strict=strict), grammar
     return ToolUse(format="json", names=names, parallel=parallel), grammar
+
+
+def _may_pass_for_a_call(answer: Schema) -> bool:
+    lists_all = answer.get("additionalProperties") is False and "patternProperties" not in answer
+    listed = answer.get("properties", {})
+    return answer.get("type") != "object" or not lists_all or "arguments" in listed or "parameters" in listed
 
 
 def _callable_tools(request: GenerateRequest) -> list[Tool]:
@@ -59,19 +73,20 @@ def _callable_tools(request: GenerateRequest) -> list[Tool]:
     return [tool for tool in offered_tools(request) if forced in (None, tool.name)]
 
 
-def _strict_calls(tools: list[Tool], syntax: Syntax, info: ModelInfo) -> StrictCalls:
+def _loosened(tool: Tool) -> Tool:
     """Beside a strict tool, another takes any object: its schema need not be one that can be enforced."""
-    require_capability(info, "json_schema", "strict")
-    any_object = {"parameters": {"type": "object"}}
-    loosened = [tool if tool.strict else tool.model_copy(update=any_object) for tool in tools]
-    calls, definitions = _call_schemas(loosened, syntax.arguments_key)
+    return tool if tool.strict else tool.model_copy(update={"parameters": {"type": "object"}})
+
+
+def _strict_calls(tools: list[Tool], syntax: Syntax, *, streamed: bool) -> StrictCalls:
+    calls, definitions = _call_schemas(tools, syntax.arguments_key)
     call = Grammar(json_schema=closed({"anyOf": calls, "$defs": definitions}))
     check_grammar(call, "tools")
     named = [tool for tool in tools if tool.strict and syntax.name_ends]
     return StrictCalls(
         call=call,
         arguments={tool.name: Grammar(json_schema=closed(_arguments_schema(tool))) for tool in named},
-        streamed="resume_grammar" in info.capabilities,
+        streamed=streamed,
     )
 
 
@@ -100,20 +115,23 @@ def _arguments_schema(tool: Tool) -> Schema:
 
 def _moved(schema: Schema, place: str) -> Schema:
     """A root schema as it must read at `place` inside another."""
-    return {key: value for key, value in _repointed(schema, place).items() if key not in ("$id", "$schema")}
+    moved = _repointed(schema, place, str(schema.get("$id", "")).removesuffix("#"))
+    return {key: value for key, value in moved.items() if key not in ("$id", "$schema")}
 
 
-def _repointed(node: Any, place: str) -> Any:
+def _repointed(node: Any, place: str, root_id: str) -> Any:
     if isinstance(node, list):
-        return [_repointed(each, place) for each in node]
+        return [_repointed(each, place, root_id) for each in node]
     if not isinstance(node, dict):
         return node
     result = dict(node)
     for key, value in node.items():
-        if key == "$ref" and isinstance(value, str) and (value == "#" or value.startswith("#/")):
-            result[key] = place + value[1:]
+        if key == "$ref" and isinstance(value, str):
+            document, _, pointer = value.partition("#")
+            if document in ("", root_id) and pointer[:1] in ("", "/"):
+                result[key] = place + pointer
         elif key in _HOLDS_NAMED_SCHEMAS and isinstance(value, dict):
-            result[key] = {name: _repointed(each, place) for name, each in value.items()}
+            result[key] = {name: _repointed(each, place, root_id) for name, each in value.items()}
         elif key not in _HOLDS_DATA:
-            result[key] = _repointed(value, place)
+            result[key] = _repointed(value, place, root_id)
     return result
