@@ -14,6 +14,7 @@ from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.interface import Update
 from tokenspool_worker.engines.sources import Source
+from tokenspool_worker.text.context import Context
 from tokenspool_worker.text.hub_tokenizer import load_tokenizer
 
 SAMPLE = " Héllo ,  wörld ! 日本語 😀👍🏽\r\n\tdon 't\u2028"
@@ -83,6 +84,15 @@ def test_the_backends_truncation_does_not_reach_prompts(smol):
     expected = smol.encode(SAMPLE, add_special_tokens=False)
     smol.backend(SAMPLE, truncation=True, max_length=2)
     assert smol.encode(SAMPLE, add_special_tokens=False) == expected
+
+
+@pytest.mark.parametrize("kept", ["", ">", ">\n", "\n", " a>"])
+def test_the_rest_of_a_partly_withdrawn_token_is_spelt_exactly(smol, sentencepiece, kept):
+    for tokenizer in (smol, load(sentencepiece)):
+        context = Context(tokenizer, 100)
+        context.add(0, f'{kept}{{"')
+        context.withdraw(2)
+        assert b"".join(map(tokenizer.token_bytes, context.token_ids)).decode() == kept
 
 
 def test_sentencepiece_spaces_continue_a_prompt_but_do_not_open_a_chat(sentencepiece):

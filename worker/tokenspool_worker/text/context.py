@@ -22,6 +22,14 @@ class Context:
             text = self._pieces.pop() + text
         # A model writes a space as part of the token that follows it, and is not used to seeing one alone.
         kept = text[:-characters].rstrip(" ")
-        respelt = self._tokenizer.encode(kept, add_special_tokens=False) if kept else []
-        for token_id in respelt[: self._max_tokens - len(self.token_ids)]:
+        for token_id in self._spelling(kept)[: self._max_tokens - len(self.token_ids)]:
             self.add(token_id, "")
+
+    def _spelling(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, so there the tokens are taken from after a line break."""
+        plain = self._tokenizer.encode(text, add_special_tokens=False) if text else []
+        anchored = self._tokenizer.encode("\n" + text, add_special_tokens=False)
+        spellings = (plain, *(anchored[start:] for start in range(len(anchored))))
+        return next(
+            (ids for ids in spellings if b"".join(map(self._tokenizer.token_bytes, ids)) == text.encode()), plain
+        )
