@@ -16,8 +16,8 @@ class Attempt:
         self.seq = claim.seq
         # False where the engine could not continue this job from its log.
         self.portable = True
-        # Set while its prompt and grammar are being prepared, which can hang as a step can.
-        self.joining_since: float | None = None
+        # When each preparation that is under way began. A prompt or a grammar can hang as a step can.
+        self.preparing_since: list[float] = []
         self.problem: Problem | None = None
         self.status = "running"
         self.over = threading.Event()

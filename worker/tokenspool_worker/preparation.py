@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def preparing(attempt: Attempt, writer: Writer) -> Iterator[None]:
     """Whatever is wrong with one job fails that job alone."""
-    attempt.joining_since = time.monotonic()
+    attempt.preparing_since.append(since := time.monotonic())
     try:
         yield
     except Refusal as refusal:
@@ -25,4 +25,4 @@ def preparing(attempt: Attempt, writer: Writer) -> Iterator[None]:
         message = f"The worker could not prepare the job: {type(error).__name__}. Its log has more."
         writer.end(attempt, Problem(code="internal_error", message=message, status=500))
     finally:
-        attempt.joining_since = None
+        attempt.preparing_since.remove(since)

@@ -58,7 +58,7 @@ class Worker:
         batch = self._batch
         if batch is None:
             return None
-        joins = [since for attempt in self._attempts.all() if (since := attempt.joining_since)]
+        joins = [since for attempt in self._attempts.all() for since in attempt.preparing_since.copy()]
         return max(batch.stalled_for(), time.monotonic() - min(joins) if joins else 0)
 
     def run(self) -> None:
