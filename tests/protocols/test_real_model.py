@@ -40,6 +40,16 @@ def test_prompt_tokens_are_the_templates_and_a_repeat_is_cached(client):
     assert first.prompt_tokens_details.cached_tokens < second.prompt_tokens_details.cached_tokens <= first.prompt_tokens
 
 
+def test_choices_that_share_a_prompt_count_its_cached_tokens_once(real):
+    def cached(prompt, n):
+        usage = post(real, "/v1/completions", prompt=prompt, n=n, max_tokens=1)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    start = list(range(3000, 3064))
+    assert cached(start, 3) == 0
+    assert cached([*start, *range(4000, 4064)], 3) == cached([*start, *range(5000, 5064)], 1) == 64
+
+
 def test_parse_gives_a_pydantic_model_on_both_routes(client):
     reply = client.chat.completions.parse(model=SMALL_MODEL, messages=user("Plan a trip."), response_format=Trip)
     assert isinstance(reply.choices[0].message.parsed, Trip)

@@ -30,7 +30,7 @@ class _Member:
 
     def count(self, update: Update) -> dict[str, int]:
         """The job's totals with this update. A prompt counts once, however many sequences read it."""
-        cached = 0 if self.generation.is_follow_up(update.id) else update.cached_tokens
+        cached = update.cached_tokens if self.generation.reads_prompt_first(update.id) else 0
         totals = {
             "cached_tokens": min(self.counts.get("cached_tokens", 0) + cached, self.prompt_tokens),
             "drafted_tokens": self.counts.get("drafted_tokens", 0) + update.drafted_tokens,

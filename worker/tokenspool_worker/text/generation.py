@@ -52,8 +52,10 @@ class Generation:
         run = self._runs[sequence_id]
         return run.candidate.finished or run.candidate.leg is not run.leg
 
-    def is_follow_up(self, sequence_id: str) -> bool:
-        return self._runs[sequence_id].follows
+    def reads_prompt_first(self, sequence_id: str) -> bool:
+        """Any other sequence finds in the cache what this job itself has computed."""
+        run = self._runs[sequence_id]
+        return not (run.follows or run.request.choice or run.request.output_ids)
 
     def follow_up(self, sequence_id: str) -> SequenceRequest | None:
         """What the engine must run in place of a finished sequence, if its choice goes on."""
