@@ -39,6 +39,8 @@ class TokenEvent(Frozen):
     text: str
     reasoning: str | None = None
     tool_calls: list[ToolCallDelta] | None = None
+    # Only where some of `text` follows a call that begins in this event: the place in `text` of each such call.
+    call_offsets: list[int] | None = None
     logprobs: list[TokenLogprob] | None = None
     finish_reason: FinishReason | None = None
 

@@ -42,6 +42,7 @@ class Choice(Frozen):
     text: str = ""
     reasoning: str | None = None
     tool_calls: list[ToolCall] = []
+    call_offsets: list[int] | None = Field(None, description="Where text follows a call: each call's place in `text`.")
     logprobs: list[TokenLogprob] | None = None
     finish_reason: FinishReason
     tokens: int = 0

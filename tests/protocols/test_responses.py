@@ -88,6 +88,52 @@ def test_reasoning_text_and_calls_stream_as_items_one_after_another(client):
     assert list(client.responses.retrieve(final.id, stream=True))[-1].response == client.responses.retrieve(final.id)
 
 
+@pytest.mark.parametrize("tokens_per_step", [1, 30, 1000])
+def test_text_between_calls_keeps_its_place_and_its_id_however_the_tokens_arrive(stack, tokens_per_step):
+    stack.worker(engine_option={"tokens_per_step": tokens_per_step})
+    said = say(f"{tagged_call('Oslo')}Next é.{tagged_call('Rome')}Done.")
+    with openai_client(stack.api()) as client:
+        final = list(respond(client, said, tools=TOOLS, stream=True))[-1].response
+        shown = [item.content[0].text if item.type == "message" else item.arguments for item in final.output]
+        assert shown == ['{"city": "Oslo"}', "Next é.", '{"city": "Rome"}', "Done."]
+        assert client.responses.retrieve(final.id).output == final.output
+        assert respond(client, [{"id": item.id} for item in final.output], max_output_tokens=1).usage
+
+
+def test_an_unfinished_response_has_its_reasoning_and_its_calls(client):
+    said = "[pace:0.01]" + say(THOUGHT + tagged_call("Oslo") + "x" * 7000)
+    response = respond(client, said, tools=TOOLS, background=True)
+    wait_until(lambda: client.responses.retrieve(response.id).output_text, what="some text")
+    for act, status in ((client.responses.retrieve, "in_progress"), (client.responses.cancel, "incomplete")):
+        thought, call, message = act(response.id).output
+        assert (thought.content[0].text, call.arguments, message.status) == ("Hm.", '{"city": "Oslo"}', status)
+    assert respond(client, [{"id": call.id}], max_output_tokens=1).usage
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ({"type": "json_object"}, {"type": "json_object"}),
+        ({"type": "regex", "value": "a"}, {"type": "text"}),
+        (
+            {"type": "json_schema", "json_schema": {"schema": {"const": 1}}},
+            {"type": "json_schema", "name": "output", "schema": {"const": 1}},
+        ),
+    ],
+)
+def test_another_routes_spelling_of_a_format_comes_back_in_this_ones(client, given, shown):
+    assert client.responses.create(input=say("1"), text={"format": given}).text.format.to_dict() == shown
+
+
+def test_retrieve_refuses_what_it_cannot_add(client):
+    include = {"include": ["message.output_text.logprobs"]}
+    assert client.responses.retrieve(respond(client, say("a"), **include).id, **include).output[0].content[0].logprobs
+    for options in (include, {"include_obfuscation": True}):
+        with pytest.raises(openai.BadRequestError) as caught:
+            client.responses.retrieve(respond(client, say("a")).id, **options)
+        assert [caught.value.param] == list(options)
+
+
 def test_a_forced_call_and_its_output_go_round(client):
     choice = {"type": "function", "name": "weather"}
     first = respond(client, say(call_json("Oslo")), tools=TOOLS, tool_choice=choice)

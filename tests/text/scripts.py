@@ -110,6 +110,12 @@ def assert_stream_is_choice(log, choice):
     assert "".join(event.reasoning or "" for event in events) == (choice.reasoning or "")
     assert [event.finish_reason for event in events] == [None] * (len(events) - 1) + [choice.finish_reason]
     assert sum(len(entry.token_ids) for entry in log) == choice.tokens
+    offsets, said = [], 0
+    for event in events:
+        begun = sum(bool(delta.id) for delta in event.tool_calls or ())
+        offsets += [said + offset for offset in event.call_offsets or [len(event.text)] * begun]
+        said += len(event.text)
+    assert offsets == (choice.call_offsets or [said] * len(choice.tool_calls))
     calls = []
     for delta in (delta for event in events for delta in event.tool_calls or ()):
         if delta.index == len(calls):

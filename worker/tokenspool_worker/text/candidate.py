@@ -95,6 +95,7 @@ class Candidate:
             text=text,
             reasoning=reasoning,
             tool_calls=calls,
+            call_offsets=self._transcript.call_offsets(text, sum(bool(call.id) for call in calls)) if calls else None,
             logprobs=logprobs,
             finish_reason=answer.finish_reason,
         )
@@ -108,11 +109,13 @@ class Candidate:
     def choice(self, index: int, *, with_logprobs: bool) -> Choice:
         if self._answer.finish_reason is None:
             raise RuntimeError(f"Choice {self._index} has not finished, so it has no output yet.")
+        text, calls = self._transcript.text.whole(), self._transcript.calls()
         return Choice(
             index=index,
-            text=self._transcript.text.whole(),
+            text=text,
             reasoning=self._transcript.reasoning.whole() or None,
-            tool_calls=self._transcript.calls(),
+            tool_calls=calls,
+            call_offsets=self._transcript.call_offsets(text, len(calls)),
             logprobs=self._logprobs if with_logprobs else None,
             finish_reason=self._answer.finish_reason,
             tokens=len(self._answer.token_ids),

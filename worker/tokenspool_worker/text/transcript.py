@@ -31,6 +31,8 @@ class Strand:
 class _Call:
     id: str
     name: str
+    # How much text came before it.
+    offset: int
     arguments: Strand = field(default_factory=Strand)
 
 
@@ -47,7 +49,7 @@ class Transcript:
     def open_call(self, name: str) -> Strand:
         """Begin a call, which ends the one before it, and give the strand for its arguments."""
         digest = sha256(f"{self._key}/{len(self._calls)}".encode()).hexdigest()
-        self._calls.append(_Call(f"call_{digest[:24]}", name))
+        self._calls.append(_Call(f"call_{digest[:24]}", name, len(self.text.whole())))
         return self._calls[-1].arguments
 
     def take_calls(self) -> list[ToolCallDelta] | None:
@@ -65,6 +67,14 @@ class Transcript:
                 deltas.append(ToolCallDelta(index=index, function=FunctionDelta(arguments=arguments)))
         self._announced = len(self._calls)
         return deltas or None
+
+    def call_offsets(self, text: str, count: int) -> list[int] | None:
+        """The places of the last `count` calls in `text`, which ends the answer so far. None if all follow it."""
+        if not (text and count):
+            return None
+        start = len(self.text.whole()) - len(text)
+        offsets = [call.offset - start for call in self._calls[-count:]]
+        return offsets if offsets[0] < len(text) else None
 
     def calls(self) -> list[ToolCall]:
         return [ToolCall(id=call.id, name=call.name, arguments=call.arguments.whole()) for call in self._calls]

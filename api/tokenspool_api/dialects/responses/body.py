@@ -7,10 +7,10 @@ from pydantic import AliasChoices, Field, PrivateAttr
 from tokenspool_api.dialects.body import Body, Items
 from tokenspool_api.dialects.content import missing, required
 from tokenspool_api.dialects.conversation import ConversationBody, Effort
-from tokenspool_api.dialects.formats import Format
+from tokenspool_api.dialects.formats import ANY_OBJECT, Format
 from tokenspool_api.dialects.refused import REFUSED_IN_RESPONSE
 from tokenspool_api.dialects.responses.inputs import InputItem, as_messages
-from tokenspool_api.dialects.responses.reply import output_of
+from tokenspool_api.dialects.responses.reply import read_output
 from tokenspool_api.dialects.responses.stored import DIALECT, read_response, response_not_found
 from tokenspool_api.dialects.sampling import Alternatives, Count
 from tokenspool_shared.errors import Refusal
@@ -19,6 +19,7 @@ from tokenspool_shared.requests import GenerateRequest, Grammar, Message
 from tokenspool_shared.settings.limits import LimitSettings
 from tokenspool_shared.store.jobs import JobStore
 
+LOGPROBS = "message.output_text.logprobs"
 _ECHOED = {
     "background",
     "instructions",
@@ -46,7 +47,13 @@ class ReasoningOptions(Body):
     """The reasoning comes back whole, and is never summed up."""
 
     path = "reasoning."
-    refused = {"summary": ("auto",), "generate_summary": ("auto",), "mode": ("standard",), "context": ("auto",)}
+    refused = {
+        "context": ("auto",),
+        "experimental": ({},),
+        "generate_summary": ("auto",),
+        "mode": ("standard",),
+        "summary": ("auto",),
+    }
 
     effort: Effort | None = None
 
@@ -98,18 +105,28 @@ class ResponseBody(ConversationBody):
         messages = [*instructions, *(self._history or ()), *turns]
         if not messages:
             raise missing("input")
-        logprobs = self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
+        logprobs = self.top_logprobs if self.top_logprobs or LOGPROBS in self.include else None
         effort = self.reasoning.effort if self.reasoning else None
         return await self.conversation(limits, messages, self.max_output_tokens, logprobs, effort)
 
     def options(self) -> dict[str, Any]:
         """The parameters that a response repeats."""
-        text_format = self.text.format.model_dump(by_alias=True, exclude_none=True)
         return self.model_dump(include=_ECHOED) | {
-            "text": {"format": {"name": "output"} | text_format if "schema" in text_format else text_format},
+            "text": {"format": self._text_format()},
             "tools": [{"type": "function"} | function.model_dump() for function in self.functions_offered()],
             "tool_choice": self._tool_choice(),
         }
+
+    def _text_format(self) -> dict[str, Any]:
+        """In the Responses API's own spelling, which has none for a regex."""
+        given = self.text.format
+        grammar = given.grammar("text.format")
+        if grammar is None or grammar.json_schema is None:
+            return {"type": "text"}
+        if given.type == "json_object" and grammar.json_schema == ANY_OBJECT:
+            return {"type": "json_object"}
+        labels = given.model_dump(include={"name", "description", "strict"}, exclude_none=True)
+        return {"type": "json_schema", "name": "output", "schema": grammar.json_schema} | labels
 
     def _tool_choice(self) -> Any:
         choice = self.tool_choice
@@ -148,7 +165,7 @@ async def _dereferenced(items: list[InputItem], jobs: JobStore, owner: str | Non
             if item_id in used:
                 raise Refusal("invalid_value", f"`{param}` repeats an earlier item. Send it once.", param=param)
             if item_id not in known:
-                output = output_of(await read_response(jobs, item_id, owner, param))
+                output = await read_output(jobs, await read_response(jobs, item_id, owner, param))
                 known |= {each["id"]: InputItem.model_validate(each) for each in output}
             if item_id not in known:
                 raise response_not_found(item_id, param)

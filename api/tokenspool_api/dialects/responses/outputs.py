@@ -39,15 +39,16 @@ class OutputItems:
             if self._open != "reasoning":
                 self._begin("reasoning", {"summary": [], "content": []})
             self._add(event["reasoning"])
-        if event["text"]:
-            if self._open != "message":
-                self._begin("message", {"role": "assistant", "content": []})
-            self._add(event["text"])
+        text, said, offsets = event["text"], 0, iter(event.get("call_offsets", ()))
         for call in event.get("tool_calls", ()):
             if "id" in call:
+                offset = next(offsets, len(text))
+                self._say(text[said:offset])
+                said = offset
                 self._begin("function_call", {"call_id": call["id"], "name": call["function"]["name"], "arguments": ""})
             if call["function"]["arguments"]:
                 self._add(call["function"]["arguments"])
+        self._say(text[said:])
 
     def take_whole(self, choice: Choice) -> None:
         """Stands for the events of a finished choice."""
@@ -60,6 +61,12 @@ class OutputItems:
             self._begin("message", {"role": "assistant", "content": []})
         self._end(status)
         return self.items
+
+    def _say(self, text: str) -> None:
+        if text:
+            if self._open != "message":
+                self._begin("message", {"role": "assistant", "content": []})
+            self._add(text)
 
     def _begin(self, kind: str, fields: Json) -> None:
         self._end("completed")

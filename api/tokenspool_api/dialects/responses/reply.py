@@ -1,10 +1,13 @@
 """A job as a response, in whatever state it is."""
 
+import orjson
+
 from tokenspool_api.dialects.replies import Json, cached_tokens
 from tokenspool_api.dialects.responses.outputs import OutputItems
 from tokenspool_api.dialects.responses.stored import id_of
 from tokenspool_shared.errors import Problem
 from tokenspool_shared.outputs import Choice, Generated
+from tokenspool_shared.store.jobs import JobStore
 from tokenspool_shared.store.records import JobRecord
 
 _STATUSES = {"running": "in_progress", "expired": "failed"}
@@ -26,7 +29,25 @@ def output_of(record: JobRecord) -> list[Json]:
         items.take_whole(choice)
         return items.finish(status_of(record))
     items.take({"text": record.text})
-    return items.finish("incomplete" if record.finished else "in_progress")
+    return items.finish(_unfinished_status(record))
+
+
+async def read_output(jobs: JobStore, record: JobRecord) -> list[Json]:
+    """Until a job completes, only its log has its reasoning and its calls."""
+    if _choice(record):
+        return output_of(record)
+    items, seq = OutputItems(record), 0
+    while seq < record.last_event_id and (page := await jobs.read_log(record.id, seq + 1)) and page.entries:
+        for entry in page.entries:
+            if entry.type == "token" and entry.seq <= record.last_event_id:
+                items.take(orjson.loads(entry.data))
+        seq = page.entries[-1].seq
+    # A batch's line keeps no log.
+    return items.finish(_unfinished_status(record)) if items.items else output_of(record)
+
+
+def _unfinished_status(record: JobRecord) -> str:
+    return "incomplete" if record.finished else "in_progress"
 
 
 def error_of(problem: Problem) -> Json:
