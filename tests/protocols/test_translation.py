@@ -31,6 +31,13 @@ async def test_every_sampling_option_is_passed_on(kind, body):
     assert None not in dict(sampling).values()
 
 
+async def test_the_hubs_spellings_of_a_tool_and_a_call_lose_nothing():
+    schema, arguments = {"type": "object", "properties": {"city": {}}}, {"city": "Oslo"}
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "go", "parameters": arguments}}]}
+    request = await request_of(ChatBody, messages=[called], tools=[{"function": {"name": "go", "arguments": schema}}])
+    assert (request.tools[0].parameters, request.messages[0].tool_calls[0].arguments) == (schema, '{"city":"Oslo"}')
+
+
 async def test_template_variables_win_over_the_reasoning_effort():
     variables = {"enable_thinking": True, "style": None}
     quiet = await request_of(ResponseBody, input="a", reasoning={"effort": "none"})

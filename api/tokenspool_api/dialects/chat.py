@@ -20,7 +20,7 @@ _ROLES = {"developer": "system", "function": "tool"}
 
 class FunctionCall(Body):
     name: Name
-    arguments: str | dict[str, Any] = "{}"
+    arguments: str | dict[str, Any] = Field("{}", validation_alias=AliasChoices("arguments", "parameters"))
 
     def with_id(self, call_id: str) -> ToolCall:
         arguments = self.arguments if isinstance(self.arguments, str) else orjson.dumps(self.arguments).decode()

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from tokenspool_api.dialects.body import Body, Items, unsupported
 from tokenspool_api.dialects.content import missing
@@ -17,9 +17,17 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class Function(Body):
+    path = "tools[]."
+    refused = {
+        "allowed_callers": (["direct"], ["direct", "programmatic"], ["programmatic", "direct"]),
+        "async": (False,),
+        "defer_loading": (False,),
+        "output_schema": (),
+    }
+
     name: Name
     description: str | None = None
-    parameters: Schema | None = None
+    parameters: Schema | None = Field(None, validation_alias=AliasChoices("parameters", "arguments"))
     strict: bool = Field(False, description="Enforce `parameters` under `auto` too. A forced call always follows them.")
 
 
@@ -31,6 +39,8 @@ class ToolSpec(Body):
 
     @classmethod
     def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if "strict" in fields and isinstance(fields.get("function"), dict):
+            return fields | {"function": {"strict": fields["strict"]} | fields["function"]}
         return {"function": fields} | fields if "name" in fields else fields
 
     def checked(self, param: str) -> Function:
@@ -58,11 +68,19 @@ class ToolChoice(ToolSpec):
         return [tool.checked("tool_choice").name for tool in self.tools or ()]
 
 
+class PromptCacheOptions(Body):
+    """Prefix caching is automatic, so the other options are hints."""
+
+    path = "prompt_cache_options."
+    refused = {"prewarm": (False,), "comparison_response_id": ()}
+
+
 class ConversationBody(SamplingBody):
     tools: Items[ToolSpec] | None = None
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = Field(None, description="Variables for the chat template.")
+    prompt_cache_options: PromptCacheOptions | None = None
 
     def functions_offered(self) -> list[Function]:
         return [tool.checked(f"tools[{index}]") for index, tool in enumerate(self.tools or ())]
@@ -87,6 +105,9 @@ class ConversationBody(SamplingBody):
         )
         for tool in request.tools:
             if tool.parameters and _is_enforced(tool, request):
+                if tool.parameters.get("type", "object") != "object":
+                    message = f"In `tools`, the `parameters` of {tool.name!r} must have the `type` object."
+                    raise Refusal("invalid_grammar", message, param="tools")
                 await check_enforceable(Grammar(json_schema=ANY_OBJECT | tool.parameters), "tools")
         return request
 

@@ -69,6 +69,8 @@ REFUSED_IN_RESPONSE: Unsupported = {
     "best_of": (1,),
     "context_management": ([],),
     "conversation": (),
+    "image": ({}, {"context_compression": "auto"}, {"context_compression": "disabled"}),
     "n": (1,),
     "prompt": (),
+    "storage_routing": ({},),
 }

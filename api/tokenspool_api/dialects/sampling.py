@@ -18,7 +18,7 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 StopStrings = Items[Annotated[str, Field(min_length=1)]]
 
 _SAMPLING_FIELDS = frozenset(Sampling.model_fields) - {"max_tokens", "logit_bias"}
-_PRIORITY_BY_TIER = {"flex": "batch", "priority": "high", "fast": "high"}
+_PRIORITY_BY_TIER = {"flex": "batch", "priority": "high", "fast": "high", "ultrafast": "high"}
 
 
 def seed_or_random(seed: int | None) -> int:
@@ -63,8 +63,8 @@ class SamplingBody(JobBody):
     guided_json: Schema | str | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
     guided_regex: str | None = Field(None, validation_alias=AliasChoices("guided_regex", "regex"))
     guided_choice: Items[str] | None = Field(None, validation_alias=AliasChoices("guided_choice", "choice"))
-    service_tier: Literal["auto", "default", "scale", "flex", "priority", "fast"] | None = Field(
-        None, description="`flex` is the priority `batch`; `priority` and `fast` are `high`."
+    service_tier: Literal["auto", "default", "scale", "flex", "priority", "fast", "ultrafast"] | None = Field(
+        None, description="`flex` is the priority `batch`; `priority`, `fast` and `ultrafast` are `high`."
     )
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
