@@ -23,6 +23,7 @@ from tokenspool_worker.engines.encoders.onednn import use_onednn
 from tokenspool_worker.engines.encoders.reranker import TransformersReranker
 from tokenspool_worker.engines.interface import LoadedEmbedder, LoadedModel, LoadedReranker
 from tokenspool_worker.engines.sources import Source, fetch_model
+from tokenspool_worker.engines.transformers.cores import dismiss_thread_team, usable_cores
 from tokenspool_worker.engines.transformers.loading.config import file_arguments, read_config
 from tokenspool_worker.engines.transformers.loading.description import describe
 from tokenspool_worker.engines.transformers.loading.failures import explained
@@ -52,8 +53,7 @@ def load_encoder(source: Source, settings: ModelSettings) -> LoadedModel:
         if not source.fingerprint:
             source = fetch_model(source.name, settings)
             blueprint = _blueprint(source, settings)
-        if settings.threads:
-            torch.set_num_threads(settings.threads)
+        torch.set_num_threads(settings.threads or usable_cores(torch.get_num_threads()))
         layout, head = blueprint.layout, blueprint.head
         model = load_pretrained(
             _auto_class(blueprint),
@@ -70,10 +70,13 @@ def load_encoder(source: Source, settings: ModelSettings) -> LoadedModel:
             reranker = TransformersReranker(model, blueprint.splitter, layout.prompt, info.context)
             # A model that cannot run should stop the worker, not fail each job.
             reranker.score(reranker.encode("a", ["a"]))
-            return LoadedReranker(info, reranker)
-        head.load_weights()
-        embedder = TransformersEmbedder(model, head.to(model.device), blueprint.splitter, layout, info.context)
-        return LoadedEmbedder(info, embedder)
+            loaded: LoadedModel = LoadedReranker(info, reranker)
+        else:
+            head.load_weights()
+            embedder = TransformersEmbedder(model, head.to(model.device), blueprint.splitter, layout, info.context)
+            loaded = LoadedEmbedder(info, embedder)
+    dismiss_thread_team()
+    return loaded
 
 
 def _blueprint(source: Source, settings: ModelSettings) -> _Blueprint:

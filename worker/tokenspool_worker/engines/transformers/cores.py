@@ -1,11 +1,13 @@
 """How many threads the model should use."""
 
+import ctypes
 import math
 import os
 from contextlib import suppress
 from pathlib import Path
 
 _CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_OMP_PAUSE_SOFT = 1
 
 
 def usable_cores(cores: int, quota: Path = _CONTAINER_QUOTA) -> int:
@@ -16,3 +18,12 @@ def usable_cores(cores: int, quota: Path = _CONTAINER_QUOTA) -> int:
         allowed, period = map(int, quota.read_text().split())
         cores = min(cores, math.ceil(allowed / period))
     return cores
+
+
+def dismiss_thread_team() -> None:
+    """End the OpenMP threads that torch started for the calling thread, before another thread runs the model.
+
+    Each thread gets a team of its own. With more threads than cores, GNU OpenMP sleeps between all operators.
+    """
+    with suppress(AttributeError):
+        ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_SOFT)
