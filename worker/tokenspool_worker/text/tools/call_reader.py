@@ -7,8 +7,8 @@ import orjson
 
 from tokenspool_worker.text.transcript import Strand
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_CALL_KEYS = ("name", "id", "type", *_ARGUMENT_KEYS)
+ARGUMENT_KEYS = ("arguments", "parameters")
+_CALL_KEYS = ("name", "id", "type", *ARGUMENT_KEYS)
 
 Progress = Literal["reading", "complete", "broken"]
 
@@ -109,7 +109,7 @@ class CallReader:
         return "reading"
 
     def _begin_value(self, character: str) -> Progress:
-        are_arguments = self._expects == "value" and self._key in _ARGUMENT_KEYS and character == "{"
+        are_arguments = self._expects == "value" and self._key in ARGUMENT_KEYS and character == "{"
         if are_arguments and self._name is not None and not self.opened:
             self._arguments = self._open_call(self._name)
             self._streaming = True
@@ -133,7 +133,7 @@ class CallReader:
             self._name = value.string()
             if not self._name or (self._only is not None and self._name not in self._only):
                 return "broken"
-        elif self._key in _ARGUMENT_KEYS:
+        elif self._key in ARGUMENT_KEYS:
             # Some models write the arguments as a string of JSON, and some write null for none.
             self._held_arguments = "".join(value.characters) if value.characters[0] == "{" else value.string() or "{}"
         return "reading"

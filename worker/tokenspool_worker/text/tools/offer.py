@@ -7,7 +7,8 @@ from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.requests import GenerateRequest, Grammar, Tool
 from tokenspool_worker.text.closed_schema import closed
 from tokenspool_worker.text.sampling import require_capability
-from tokenspool_worker.text.tools.formats import SYNTAXES, StrictCalls, Syntax, ToolUse, native_format
+from tokenspool_worker.text.tools.call_reader import ARGUMENT_KEYS
+from tokenspool_worker.text.tools.formats import SYNTAXES, StrictCalls, Syntax, ToolFormat, ToolUse, native_format
 
 Schema = dict[str, Any]
 
@@ -34,38 +35,50 @@ def plan_tools(
     tools = _callable_tools(request)
     if not tools:
         return None, request.grammar
-    names, parallel = [tool.name for tool in tools], request.parallel_tool_calls
+    tool_format: ToolFormat = "json"
+    grammar, strict, parallel = None, None, request.parallel_tool_calls
     if request.tool_choice == "required":
-        calls, definitions = _call_schemas(tools)
-        schema: Schema = {"anyOf": calls}
-        if forces_list(request):
-            schema = {"type": "array", "items": schema, "minItems": 1, "maxItems": _MOST_FORCED_CALLS}
-    elif request.grammar is None:
+        grammar = _checked(_forced_schema(tools, as_list=forces_list(request)))
+    elif request.grammar:
+        assert request.grammar.json_schema is not None
+        schema = _call_or_answer_schema(tools, request.grammar.json_schema)
+        grammar = _checked(schema)
+        if _may_pass_for_a_call(closed(schema)["$defs"]["answer"]):
+            # The answer's schema would let a wrong call through, so a call is written again under its own.
+            strict, parallel = _strict_calls(tools, SYNTAXES[tool_format], streamed=True), False
+    else:
         tool_format = native_format(template) or "hermes"
-        strict = None
         if any(tool.strict for tool in tools):
             require_capability(info, "json_schema", "strict")
             streamed = "resume_grammar" in info.capabilities
             strict = _strict_calls(list(map(_loosened, tools)), SYNTAXES[tool_format], streamed=streamed)
-        return ToolUse(format=tool_format, names=names, parallel=parallel, strict=strict), None
-    else:
-        assert request.grammar.json_schema is not None
-        calls, definitions = _call_schemas(tools)
-        definitions["answer"] = _moved(request.grammar.json_schema, "#/$defs/answer")
-        schema = {"anyOf": [*calls, {"$ref": "#/$defs/answer"}]}
-    grammar = Grammar(json_schema=schema | {"$defs": definitions})
+    return ToolUse(format=tool_format, names=[tool.name for tool in tools], parallel=parallel, strict=strict), grammar
+
+
+def _checked(schema: Schema) -> Grammar:
+    grammar = Grammar(json_schema=schema)
     check_grammar(grammar, "tools")
-    if "answer" in definitions and _may_pass_for_a_call(closed(schema | {"$defs": definitions})["$defs"]["answer"]):
-        # The answer's schema would let a wrong call through, so a call is written again under its own.
-        strict = _strict_calls(tools, SYNTAXES["json"], streamed=True)
-        return ToolUse(format="json", names=names, parallel=False, strict=strict), grammar
-    return ToolUse(format="json", names=names, parallel=parallel), grammar
+    return grammar
+
+
+def _forced_schema(tools: list[Tool], *, as_list: bool) -> Schema:
+    calls, definitions = _call_schemas(tools)
+    schema: Schema = {"anyOf": calls}
+    if as_list:
+        schema = {"type": "array", "items": schema, "minItems": 1, "maxItems": _MOST_FORCED_CALLS}
+    return schema | {"$defs": definitions}
+
+
+def _call_or_answer_schema(tools: list[Tool], answer: Schema) -> Schema:
+    calls, definitions = _call_schemas(tools)
+    definitions["answer"] = _moved(answer, "#/$defs/answer")
+    return {"anyOf": [*calls, {"$ref": "#/$defs/answer"}], "$defs": definitions}
 
 
 def _may_pass_for_a_call(answer: Schema) -> bool:
     lists_all = answer.get("additionalProperties") is False and "patternProperties" not in answer
-    listed = answer.get("properties", {})
-    return answer.get("type") != "object" or not lists_all or "arguments" in listed or "parameters" in listed
+    lists_arguments = any(key in answer.get("properties", {}) for key in ARGUMENT_KEYS)
+    return answer.get("type") != "object" or not lists_all or lists_arguments
 
 
 def _callable_tools(request: GenerateRequest) -> list[Tool]:
@@ -80,11 +93,9 @@ def _loosened(tool: Tool) -> Tool:
 
 def _strict_calls(tools: list[Tool], syntax: Syntax, *, streamed: bool) -> StrictCalls:
     calls, definitions = _call_schemas(tools, syntax.arguments_key)
-    call = Grammar(json_schema=closed({"anyOf": calls, "$defs": definitions}))
-    check_grammar(call, "tools")
     named = [tool for tool in tools if tool.strict and syntax.name_ends]
     return StrictCalls(
-        call=call,
+        call=_checked(closed({"anyOf": calls, "$defs": definitions})),
         arguments={tool.name: Grammar(json_schema=closed(_arguments_schema(tool))) for tool in named},
         streamed=streamed,
     )
