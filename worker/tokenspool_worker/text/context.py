@@ -28,8 +28,11 @@ class Context:
     def _spelling(self, text: str) -> list[int]:
         """SentencePiece puts a space before a text, so there the tokens are taken from after a line break."""
         plain = self._tokenizer.encode(text, add_special_tokens=False) if text else []
+        if self._spells(plain, text):
+            return plain
         anchored = self._tokenizer.encode("\n" + text, add_special_tokens=False)
-        spellings = (plain, *(anchored[start:] for start in range(len(anchored))))
-        return next(
-            (ids for ids in spellings if b"".join(map(self._tokenizer.token_bytes, ids)) == text.encode()), plain
-        )
+        tails = (anchored[start:] for start in range(len(anchored)))
+        return next((tail for tail in tails if self._spells(tail, text)), plain)
+
+    def _spells(self, token_ids: list[int], text: str) -> bool:
+        return b"".join(map(self._tokenizer.token_bytes, token_ids)) == text.encode()
