@@ -22,7 +22,7 @@ def heading(record: JobRecord, kind: str) -> Json:
 
 
 def cached_tokens(record: JobRecord) -> int:
-    """The timings count a prompt again for each choice and attempt, but a client subtracts this from one prompt."""
+    """A client subtracts this from the prompt, which may be shorter after the job started over on another tokenizer."""
     return min(record.timings.cached_tokens, record.usage.prompt_tokens)
 
 

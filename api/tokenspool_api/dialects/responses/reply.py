@@ -2,7 +2,7 @@
 
 import orjson
 
-from tokenspool_api.dialects.replies import Json, cached_tokens
+from tokenspool_api.dialects.replies import Json, cached_tokens, choices_of
 from tokenspool_api.dialects.responses.outputs import OutputItems
 from tokenspool_api.dialects.responses.stored import id_of
 from tokenspool_shared.errors import Problem
@@ -22,32 +22,26 @@ def status_of(record: JobRecord) -> str:
     return "incomplete" if choice and choice.finish_reason == "length" else _STATUSES.get(record.status, record.status)
 
 
-def output_of(record: JobRecord) -> list[Json]:
-    """Of a job that has not completed, the text so far."""
+def _completed_output(record: JobRecord) -> list[Json]:
     items = OutputItems(record)
-    if choice := _choice(record):
-        items.take_whole(choice)
-        return items.finish(status_of(record))
-    items.take({"text": record.text})
-    return items.finish(_unfinished_status(record))
+    items.take_whole(choices_of(record)[0])
+    return items.finish(status_of(record))
 
 
 async def read_output(jobs: JobStore, record: JobRecord) -> list[Json]:
     """Until a job completes, only its log has its reasoning and its calls."""
     if _choice(record):
-        return output_of(record)
+        return _completed_output(record)
     items, seq = OutputItems(record), 0
     while seq < record.last_event_id and (page := await jobs.read_log(record.id, seq + 1)) and page.entries:
         for entry in page.entries:
             if entry.type == "token" and entry.seq <= record.last_event_id:
                 items.take(orjson.loads(entry.data))
         seq = page.entries[-1].seq
-    # A batch's line keeps no log.
-    return items.finish(_unfinished_status(record)) if items.items else output_of(record)
-
-
-def _unfinished_status(record: JobRecord) -> str:
-    return "incomplete" if record.finished else "in_progress"
+    if not items.items:
+        # A batch's line keeps no log.
+        items.take({"text": record.text})
+    return items.finish("incomplete" if record.finished else "in_progress")
 
 
 def error_of(problem: Problem) -> Json:
@@ -73,9 +67,10 @@ def outline(record: JobRecord, status: str) -> Json:
 
 
 def render(record: JobRecord, output: list[Json] | None = None) -> Json:
+    """Only a job that has completed may come without its `output`."""
     status, choice = status_of(record), _choice(record)
     response = outline(record, status) | {
-        "output": output_of(record) if output is None else output,
+        "output": _completed_output(record) if output is None else output,
         "timings": record.timings.model_dump(),
     }
     if status == "failed" and record.error:
