@@ -22,9 +22,9 @@ test: lint
 	$(BIN)/pytest $(ARGS)
 
 test-engines: setup-dev
-	tests/engines/run.sh
-	tests/quantizers/setup.sh
-	.venvs/quantizers/bin/python -m pytest -q -m engines tests/quantizers
+	tests/worker/engines/run.sh
+	tests/worker/engines/transformers/quantizers/setup.sh
+	.venvs/quantizers/bin/python -m pytest -q -m engines tests/worker/engines/transformers/quantizers
 
 test-deploy: setup-dev
 	$(BIN)/pytest -m deploy $(ARGS)

@@ -18,7 +18,7 @@ ENV = {"VLLM_HOST_IP": "127.0.0.1"}
 def figures():
     python, settings, requests = sys.executable, SETTINGS | {"engine_option": {"gpu_memory_utilization": 0.3}}, 256
     if not importlib.util.find_spec("vllm"):
-        subprocess.run(["tests/engines/run.sh", "setup", "vllm"], cwd=ROOT, check=True)
+        subprocess.run(["tests/worker/engines/run.sh", "setup", "vllm"], cwd=ROOT, check=True)
         python, settings, requests = ROOT / ".venvs/vllm/bin/python", SETTINGS | {"dtype": "float32"}, 16
     with default_stack() as stack:
         api, worker = stack.api(), stack.worker(SMALL, python=python, env=ENV, wait=False, **settings)

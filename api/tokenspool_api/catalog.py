@@ -11,7 +11,7 @@ from tokenspool_shared.models import Alias
 from tokenspool_shared.requests import Kind, wrong_kind
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.fleet import FleetStore, KnownModel
+from tokenspool_shared.store.fleet.store import FleetStore, KnownModel
 
 _FRESH_S = 0.5
 

@@ -14,8 +14,8 @@ from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import PRIORITIES, Priority
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.store.database import AsyncDatabase, StoreFull, StoreUnavailable
-from tokenspool_shared.store.jobs import Admission, JobStore, Verdict
-from tokenspool_shared.store.records import Envelope, JobRecord, Submission
+from tokenspool_shared.store.jobs.records import Envelope, JobRecord, Submission
+from tokenspool_shared.store.jobs.store import Admission, JobStore, Verdict
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from tokenspool_api.dialects.results import render_result
 from tokenspool_shared.jobs import Delivery, Job, JobError
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
 
 
 def job_view(record: JobRecord) -> Job:

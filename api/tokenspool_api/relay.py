@@ -7,9 +7,9 @@ from collections.abc import AsyncGenerator
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.events import QueuedEvent
 from tokenspool_shared.store.database import StoreUnavailable
-from tokenspool_shared.store.jobs import JobStore, LogPage
-from tokenspool_shared.store.records import JobRecord, LogEntry
-from tokenspool_shared.store.subscriber import Listener, Subscriber
+from tokenspool_shared.store.jobs.records import JobRecord, LogEntry
+from tokenspool_shared.store.jobs.store import JobStore, LogPage
+from tokenspool_shared.store.jobs.subscriber import Listener, Subscriber
 
 _RETRY_S = 1.0
 

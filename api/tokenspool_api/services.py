@@ -9,12 +9,12 @@ from tokenspool_api.intake import Intake
 from tokenspool_api.metrics.request_counts import RequestCounts
 from tokenspool_api.relay import Relay
 from tokenspool_shared.settings.api import ApiSettings
-from tokenspool_shared.store.access import AccessStore
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.fleet import FleetStore
-from tokenspool_shared.store.jobs import JobStore
-from tokenspool_shared.store.subscriber import Subscriber
-from tokenspool_shared.store.totals import TotalsStore
+from tokenspool_shared.store.fleet.access import AccessStore
+from tokenspool_shared.store.fleet.store import FleetStore
+from tokenspool_shared.store.fleet.totals import TotalsStore
+from tokenspool_shared.store.jobs.store import JobStore
+from tokenspool_shared.store.jobs.subscriber import Subscriber
 
 
 class Services:

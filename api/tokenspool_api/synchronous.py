@@ -15,7 +15,7 @@ from tokenspool_api.json_bodies import json_response, read_json, validate
 from tokenspool_api.services import Services, services_of
 from tokenspool_api.sse import COMMENT, EventStream, while_connected
 from tokenspool_shared.errors import Problem, Refusal
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
 
 B = TypeVar("B", bound=JobBody)
 

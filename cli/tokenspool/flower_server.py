@@ -42,7 +42,7 @@ def serve_flower(settings: FlowerSettings) -> int:
     from flower.urls import settings as web_settings
 
     from tokenspool_shared.store.connection import wait_for_redis
-    from tokenspool_worker.celery_app import create_app
+    from tokenspool_worker.runtime.celery_app import create_app
 
     wait_for_redis(settings)
     options.address = settings.flower_host

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import redis
 
-from tokenspool_shared.store.claims import TASK_NAME, queue_name
+from tokenspool_shared.store.jobs.claims import TASK_NAME, queue_name
 
 # Each fault's lane and weight.
 KINDS = {

@@ -3,7 +3,7 @@
 import hashlib
 
 from tests.support import scripted_engine
-from tokenspool_shared.store import claims
+from tokenspool_shared.store.jobs import claims
 
 _CUTS = {"return job.claim == write.claim": "return true", "if seq == write.seq then": "if true then"}
 

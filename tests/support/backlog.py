@@ -3,8 +3,8 @@
 from tokenspool_shared.requests import GenerateRequest, Sampling
 from tokenspool_shared.settings.store import StoreSettings
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.jobs import Admission, JobStore
-from tokenspool_shared.store.records import Envelope, Submission
+from tokenspool_shared.store.jobs.records import Envelope, Submission
+from tokenspool_shared.store.jobs.store import Admission, JobStore
 
 
 async def queue_batch_jobs(redis_url, count):

@@ -7,10 +7,10 @@ from tokenspool_shared.events import LoggedTokens, TokenEvent
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.requests import GenerateRequest
 from tokenspool_shared.settings.store import StoreSettings
-from tokenspool_shared.store.claims import ClaimStore, Write, queue_name
 from tokenspool_shared.store.database import AsyncDatabase, Database
-from tokenspool_shared.store.jobs import Admission, JobStore
-from tokenspool_shared.store.records import Envelope, Submission
+from tokenspool_shared.store.jobs.claims import ClaimStore, Write, queue_name
+from tokenspool_shared.store.jobs.records import Envelope, Submission
+from tokenspool_shared.store.jobs.store import Admission, JobStore
 from tokenspool_shared.workers import WorkerReport
 
 MODEL = "m"

@@ -14,8 +14,8 @@ from tokenspool_shared.errors import StartError
 from tokenspool_shared.logs import configure_logging
 from tokenspool_shared.settings.worker import WorkerSettings
 from tokenspool_shared.store.connection import wait_for_redis
-from tokenspool_worker.health import serve_health
-from tokenspool_worker.worker import Worker
+from tokenspool_worker.runtime.health import serve_health
+from tokenspool_worker.runtime.worker import Worker
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import logging
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.loopback import is_loopback
 from tokenspool_shared.settings.api import ApiSettings
-from tokenspool_shared.store.access import AccessStore
 from tokenspool_shared.store.database import AsyncDatabase, StoreUnavailable
+from tokenspool_shared.store.fleet.access import AccessStore
 
 logger = logging.getLogger(__name__)
 

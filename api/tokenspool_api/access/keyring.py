@@ -6,7 +6,7 @@ import time
 
 from tokenspool_api.callers import ADMIN, ANONYMOUS, Caller
 from tokenspool_shared.settings.access import AccessSettings
-from tokenspool_shared.store.access import AccessStore, Limits, StoredKey
+from tokenspool_shared.store.fleet.access import AccessStore, Limits, StoredKey
 
 _FRESH_S = 0.25
 

@@ -6,7 +6,7 @@ from tokenspool_api.callers import ADMIN
 from tokenspool_api.services import Services
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.frozen import Frozen
-from tokenspool_shared.store.access import Consumption, Limits
+from tokenspool_shared.store.fleet.access import Consumption, Limits
 
 _NAME = re.compile(r"\w[\w.@+-]{0,99}")
 

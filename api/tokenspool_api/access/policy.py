@@ -12,8 +12,8 @@ from tokenspool_api.callers import ADMIN, NOBODY, Caller
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.loopback import is_loopback
 from tokenspool_shared.settings.api import ApiSettings
-from tokenspool_shared.store.access import AccessStore
 from tokenspool_shared.store.database import StoreUnavailable
+from tokenspool_shared.store.fleet.access import AccessStore
 
 _PUBLIC = frozenset({"/health", "/ready", "/", "/docs", "/openapi.json"})
 _STREAM = re.compile(r"/v1/jobs/[^/]+/stream")

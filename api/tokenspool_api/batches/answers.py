@@ -7,8 +7,8 @@ import orjson
 from tokenspool_api.dialects.results import render_result
 from tokenspool_api.errors import error_json
 from tokenspool_shared.errors import Problem
-from tokenspool_shared.store.batch_records import Ending
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.batches.records import Ending
+from tokenspool_shared.store.jobs.records import JobRecord
 
 _UNFINISHED: dict[Ending, dict[str, str]] = {
     "cancelled": {"code": "batch_cancelled", "message": "The batch was cancelled before this line was answered."},

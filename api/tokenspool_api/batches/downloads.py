@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from starlette.responses import StreamingResponse
 
-from tokenspool_shared.store.files import Content, FileStore
+from tokenspool_shared.store.batches.files import Content, FileStore
 
 DOWNLOAD: dict[int | str, dict[str, Any]] = {
     200: {"description": "JSON Lines.", "content": {"application/octet-stream": {}}}

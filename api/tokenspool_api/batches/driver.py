@@ -12,11 +12,11 @@ from tokenspool_api.batches.source import SourceLine, lines_to_run
 from tokenspool_api.batches.validation import Validation
 from tokenspool_api.services import Services
 from tokenspool_shared.errors import Problem, Refusal
-from tokenspool_shared.store.batch_records import BatchError, BatchRecord, EndedJob, Ending, LineKey, Progress, Step
-from tokenspool_shared.store.batches import BatchStore
+from tokenspool_shared.store.batches.files import FileStore
+from tokenspool_shared.store.batches.records import BatchError, BatchRecord, EndedJob, Ending, LineKey, Progress, Step
+from tokenspool_shared.store.batches.store import BatchStore
 from tokenspool_shared.store.database import StoreUnavailable
-from tokenspool_shared.store.files import FileStore
-from tokenspool_shared.store.records import new_job_id
+from tokenspool_shared.store.jobs.records import new_job_id
 
 logger = logging.getLogger(__name__)
 

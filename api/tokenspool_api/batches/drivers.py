@@ -7,8 +7,8 @@ from contextlib import suppress
 from tokenspool_api.batches.driver import Driver
 from tokenspool_api.batches.pacer import Pacer
 from tokenspool_api.services import Services
-from tokenspool_shared.store.batch_records import BatchRecord
-from tokenspool_shared.store.batches import UNCLAIMED, BatchStore, outbox_of
+from tokenspool_shared.store.batches.records import BatchRecord
+from tokenspool_shared.store.batches.store import UNCLAIMED, BatchStore, outbox_of
 from tokenspool_shared.store.database import StoreUnavailable
 
 logger = logging.getLogger(__name__)

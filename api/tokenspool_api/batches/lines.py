@@ -14,9 +14,9 @@ from tokenspool_api.dialects.choice import BODY_BY_ROUTE
 from tokenspool_api.json_bodies import parse_json, validate
 from tokenspool_api.services import Services
 from tokenspool_shared.errors import Problem, Refusal
-from tokenspool_shared.store.batch_records import BatchRecord
+from tokenspool_shared.store.batches.records import BatchRecord
 from tokenspool_shared.store.database import StoreUnavailable
-from tokenspool_shared.store.records import Submission
+from tokenspool_shared.store.jobs.records import Submission
 
 # Two spellings of one limit, so a line that gives either overrides a default of the other.
 _TOKEN_LIMITS = {"max_tokens", "max_completion_tokens"}

@@ -13,8 +13,8 @@ from tokenspool_api.dialects.choice import BODY_BY_ROUTE
 from tokenspool_api.webhooks.target import check_webhook
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.settings.api import ApiSettings
-from tokenspool_shared.store.batch_records import BatchOrder, BatchRecord
-from tokenspool_shared.store.batches import BatchStore, BatchVerdict
+from tokenspool_shared.store.batches.records import BatchOrder, BatchRecord
+from tokenspool_shared.store.batches.store import BatchStore, BatchVerdict
 from tokenspool_shared.store.database import AsyncDatabase, StoreFull, StoreUnavailable
 
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}

@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from tokenspool_api.json_bodies import validate
 from tokenspool_shared.errors import Refusal
-from tokenspool_shared.store.files import Upload
+from tokenspool_shared.store.batches.files import Upload
 
 # For the form's other fields and its framing.
 _FORM_BYTES = 2**16

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from tokenspool_api.batches.lines import LineTranslator
 from tokenspool_api.batches.source import SourceLine
 from tokenspool_shared.errors import Refusal
-from tokenspool_shared.store.batch_records import BatchError
+from tokenspool_shared.store.batches.records import BatchError
 from tokenspool_shared.store.database import StoreUnavailable
 from tokenspool_shared.text_files import UnreadableText
 

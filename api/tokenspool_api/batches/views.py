@@ -8,8 +8,8 @@ from pydantic import Field
 
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.jobs import Delivery
-from tokenspool_shared.store.batch_records import BatchError, BatchRecord, BatchStatus
-from tokenspool_shared.store.files import FileRecord
+from tokenspool_shared.store.batches.files import FileRecord
+from tokenspool_shared.store.batches.records import BatchError, BatchRecord, BatchStatus
 
 
 class File(Frozen):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import JobRequest, Priority
 from tokenspool_shared.settings.limits import LimitSettings
-from tokenspool_shared.store.jobs import JobStore
+from tokenspool_shared.store.jobs.store import JobStore
 
 T = TypeVar("T")
 # Checking stops at the first bad item, or a long list would cost one error for each.

@@ -15,7 +15,7 @@ from tokenspool_api.dialects.replies import (
 )
 from tokenspool_api.sse import frame
 from tokenspool_shared.outputs import Choice
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
 
 _PLAIN_CHUNK = b'%b%d,"delta":{"content":%b},"logprobs":null,"finish_reason":null}]}'
 

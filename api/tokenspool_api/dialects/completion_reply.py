@@ -8,7 +8,7 @@ from tokenspool_api.dialects.completions import PromptBody
 from tokenspool_api.dialects.prompts import as_list
 from tokenspool_api.dialects.replies import ChunkStream, Json, accounts, choices_of, finish_reason, heading, logprobs_of
 from tokenspool_api.sse import frame
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
 
 _PLAIN_CHUNK = b'%b%d,"text":%b,"logprobs":null,"finish_reason":null}]}'
 

@@ -11,7 +11,7 @@ from tokenspool_api.errors import error_json
 from tokenspool_api.sse import frame
 from tokenspool_shared.errors import Problem
 from tokenspool_shared.outputs import Choice, Generated
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
 
 # A `TokenEvent` or one of its log-probabilities, as parsed JSON that leaves out what is None.
 Json = dict[str, Any]

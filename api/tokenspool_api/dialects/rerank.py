@@ -11,7 +11,7 @@ from tokenspool_api.dialects.sampling import Count
 from tokenspool_shared.outputs import Reranked
 from tokenspool_shared.requests import RerankRequest
 from tokenspool_shared.settings.limits import LimitSettings
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
 
 
 class Document(Body):

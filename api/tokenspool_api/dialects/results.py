@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenspool_api.dialects import chat_reply, completion_reply, embeddings, rerank, tgi_reply
 from tokenspool_api.dialects.responses import reply as response_reply
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
 
 _RENDERERS: dict[str, Callable[[JobRecord], dict[str, Any]]] = {
     "chat": chat_reply.render,

@@ -9,7 +9,7 @@ from tokenspool_api.errors import tgi_error_json
 from tokenspool_api.sse import frame
 from tokenspool_shared.errors import Problem
 from tokenspool_shared.outputs import Choice, Generated
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
 
 _REASONS = {"stop": "eos_token", "stop_string": "stop_sequence", "length": "length"}
 

@@ -11,7 +11,7 @@ from starlette.routing import BaseRoute, Match, Route
 from starlette.types import Scope
 
 from tokenspool_api.callers import NOBODY
-from tokenspool_shared.store.totals import BUCKETS, Field, TotalsStore
+from tokenspool_shared.store.fleet.totals import BUCKETS, Field, TotalsStore
 
 logger = logging.getLogger(__name__)
 

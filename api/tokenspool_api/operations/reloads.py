@@ -10,7 +10,7 @@ from typing import Any
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.models import ModelConfig, Reload
 from tokenspool_shared.store.database import StoreUnavailable
-from tokenspool_shared.store.fleet import FleetStore
+from tokenspool_shared.store.fleet.store import FleetStore
 from tokenspool_shared.workers import Command, WorkerReport
 
 logger = logging.getLogger(__name__)

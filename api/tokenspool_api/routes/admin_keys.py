@@ -15,7 +15,7 @@ from tokenspool_api.operations.bodies import AdminBody, read_body
 from tokenspool_api.services import services_of
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.frozen import Frozen
-from tokenspool_shared.store.access import Limits, StoredKey
+from tokenspool_shared.store.fleet.access import Limits, StoredKey
 
 logger = logging.getLogger(__name__)
 

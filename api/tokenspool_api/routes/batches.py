@@ -16,9 +16,9 @@ from tokenspool_api.openapi import documented_body
 from tokenspool_api.services import Services, services_of
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.frozen import Frozen
-from tokenspool_shared.store.batch_records import BatchRecord
-from tokenspool_shared.store.batches import BatchStore
-from tokenspool_shared.store.files import FileStore
+from tokenspool_shared.store.batches.files import FileStore
+from tokenspool_shared.store.batches.records import BatchRecord
+from tokenspool_shared.store.batches.store import BatchStore
 
 
 @asynccontextmanager

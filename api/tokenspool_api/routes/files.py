@@ -11,7 +11,7 @@ from tokenspool_api.callers import caller_of
 from tokenspool_api.services import services_of
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.frozen import Frozen
-from tokenspool_shared.store.files import Content, FileRecord, FileStore, Upload
+from tokenspool_shared.store.batches.files import Content, FileRecord, FileStore, Upload
 
 router = APIRouter(tags=["Batches"])
 

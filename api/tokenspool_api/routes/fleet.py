@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from tokenspool_api.catalog import Catalog
 from tokenspool_api.services import services_of
 from tokenspool_shared.models import Alias
-from tokenspool_shared.store.fleet import KnownModel
+from tokenspool_shared.store.fleet.store import KnownModel
 from tokenspool_shared.workers import WorkerReport
 
 router = APIRouter(tags=["Operations"])

@@ -18,7 +18,7 @@ from tokenspool_shared.errors import Refusal
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.jobs import STATUSES, Job, Status
 from tokenspool_shared.store.database import StoreUnavailable
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
 
 router = APIRouter(tags=["Jobs"])
 

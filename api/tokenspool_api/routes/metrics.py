@@ -8,8 +8,8 @@ from prometheus_client import generate_latest
 from tokenspool_api.metrics.exposition import OUTCOMES, FleetMetrics
 from tokenspool_api.services import services_of
 from tokenspool_shared.frozen import Frozen
-from tokenspool_shared.store.fleet import KnownModel
-from tokenspool_shared.store.totals import Totals
+from tokenspool_shared.store.fleet.store import KnownModel
+from tokenspool_shared.store.fleet.totals import Totals
 
 router = APIRouter(tags=["Operations"])
 

@@ -15,7 +15,7 @@ from tokenspool_api.openapi import STREAMS, documented_body
 from tokenspool_api.services import services_of
 from tokenspool_api.synchronous import answer, answer_streamed, read_body, replay, submit
 from tokenspool_shared.requests import GenerateRequest
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
 
 router = APIRouter(tags=["OpenAI"])
 

@@ -12,7 +12,7 @@ from tokenspool_api.operations.bodies import AdminBody, read_body
 from tokenspool_api.services import Services, services_of
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import Priority
-from tokenspool_shared.store.access import Limits
+from tokenspool_shared.store.fleet.access import Limits
 
 logger = logging.getLogger(__name__)
 

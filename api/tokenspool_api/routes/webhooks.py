@@ -12,7 +12,7 @@ from tokenspool_api.webhooks.guard import AddressGuard
 from tokenspool_api.webhooks.sender import Sender, direct_transport
 from tokenspool_api.webhooks.signing import owner_key, spell_secret
 from tokenspool_shared.frozen import Frozen
-from tokenspool_shared.store.webhooks import WebhookStore
+from tokenspool_shared.store.webhooks.store import WebhookStore
 
 
 @asynccontextmanager

@@ -14,9 +14,9 @@ from tokenspool_api.webhooks.sender import Failure, Sender
 from tokenspool_api.webhooks.signing import owner_key, signed_headers
 from tokenspool_api.webhooks.target import OUTBOX
 from tokenspool_shared.jobs import Delivery, Job
-from tokenspool_shared.store.batches import ID_PREFIX, BatchStore
+from tokenspool_shared.store.batches.store import ID_PREFIX, BatchStore
 from tokenspool_shared.store.database import StoreUnavailable
-from tokenspool_shared.store.webhooks import WebhookStore
+from tokenspool_shared.store.webhooks.store import WebhookStore
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import base64
 import hmac
 
 from tokenspool_shared.settings.bulk import BulkSettings
-from tokenspool_shared.store.webhooks import WebhookStore
+from tokenspool_shared.store.webhooks.store import WebhookStore
 
 
 async def owner_key(owner: str, settings: BulkSettings, store: WebhookStore) -> bytes:

@@ -8,7 +8,7 @@ from tokenspool.extras import require_extra
 from tokenspool.flags import flag_name, settings_from
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.profiles import apply_profile
+from tokenspool_worker.checkpoints.profiles import apply_profile
 
 _SWITCH = {"action": argparse.BooleanOptionalAction}
 _SETTINGS: dict[str, dict[str, Any]] = {

@@ -11,7 +11,7 @@ from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.settings.flower import FlowerSettings
 from tokenspool_shared.settings.local import LocalSettings
 from tokenspool_shared.settings.worker import WorkerSettings
-from tokenspool_worker.profiles import apply_profile
+from tokenspool_worker.checkpoints.profiles import apply_profile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

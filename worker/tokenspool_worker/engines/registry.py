@@ -55,8 +55,8 @@ def choose_engine(settings: ModelSettings) -> str:
         return "llama-server"
 
     _require_libraries("transformers")
+    from tokenspool_worker.checkpoints.sources import fetch_model
     from tokenspool_worker.engines.encoders.layout import encoder_kind
-    from tokenspool_worker.engines.sources import fetch_model
 
     source = fetch_model(settings.model, settings, weights=False)
     if source.gguf_file:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from tokenspool_shared.outputs import FinishReason
 from tokenspool_shared.requests import Grammar
 from tokenspool_worker.text.context import Context
-from tokenspool_worker.text.detokenizer import Detokenizer
+from tokenspool_worker.text.output.detokenizer import Detokenizer
+from tokenspool_worker.text.output.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningSplitter
+from tokenspool_worker.text.output.scanner import Scanner
+from tokenspool_worker.text.output.transcript import Transcript
 from tokenspool_worker.text.plan import Plan, PlannedPrompt
-from tokenspool_worker.text.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningSplitter
-from tokenspool_worker.text.scanner import Scanner
 from tokenspool_worker.text.tokenizer import Tokenizer
 from tokenspool_worker.text.tools.formats import SYNTAXES
 from tokenspool_worker.text.tools.parser import ToolParser
-from tokenspool_worker.text.transcript import Transcript
 
 
 @dataclass(frozen=True, slots=True)

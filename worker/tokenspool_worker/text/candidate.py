@@ -6,10 +6,10 @@ from tokenspool_shared.events import LoggedTokens, TokenEvent
 from tokenspool_shared.outputs import Choice, TokenLogprob
 from tokenspool_worker.engines.interface import Logprob, Update
 from tokenspool_worker.text.answer import Answer, Leg
-from tokenspool_worker.text.logprobs import spell_logprob
+from tokenspool_worker.text.output.logprobs import spell_logprob
+from tokenspool_worker.text.output.transcript import Transcript
 from tokenspool_worker.text.plan import Plan, PlannedPrompt
 from tokenspool_worker.text.tokenizer import Tokenizer
-from tokenspool_worker.text.transcript import Transcript
 
 # Bounds what a failover must generate again when tokens give no text.
 _MOST_PENDING_IDS = 16

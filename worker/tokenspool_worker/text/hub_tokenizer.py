@@ -12,12 +12,12 @@ from transformers import AutoTokenizer
 
 from tokenspool_shared.errors import Refusal, StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.text.chat_template import ChatTemplate
-from tokenspool_worker.text.named_templates import TEMPLATE_NAMES, named_template
+from tokenspool_worker.text.prompt.chat_template import ChatTemplate
+from tokenspool_worker.text.prompt.named_templates import TEMPLATE_NAMES, named_template
 from tokenspool_worker.text.vocabulary import token_table
 
 if TYPE_CHECKING:
-    from tokenspool_worker.engines.sources import Source
+    from tokenspool_worker.checkpoints.sources import Source
 
 # Chat models end a turn with one of these, and many checkpoints (GGUF files above all) leave it out of their config.
 _TURN_END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end_of_turn|>")

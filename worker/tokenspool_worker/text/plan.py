@@ -8,15 +8,15 @@ from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.requests import GenerateRequest, Grammar, Prompt, Sampling
 from tokenspool_worker.text.closed_schema import closed
-from tokenspool_worker.text.conversation import render_conversation
-from tokenspool_worker.text.detokenizer import Detokenizer
-from tokenspool_worker.text.infill import Infill
-from tokenspool_worker.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
+from tokenspool_worker.text.output.detokenizer import Detokenizer
+from tokenspool_worker.text.output.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
+from tokenspool_worker.text.prompt.conversation import render_conversation
+from tokenspool_worker.text.prompt.infill import Infill
+from tokenspool_worker.text.prompt.window import Tokens, Window
 from tokenspool_worker.text.sampling import check_token_ids, require_capability, resolve_sampling
 from tokenspool_worker.text.tokenizer import Tokenizer
 from tokenspool_worker.text.tools.formats import StrictCalls, ToolUse
 from tokenspool_worker.text.tools.offer import plan_tools
-from tokenspool_worker.text.window import Tokens, Window
 
 
 class PlannedPrompt(Frozen):

@@ -17,7 +17,7 @@ from tokenspool_shared.errors import Refusal
 from tokenspool_shared.outputs import Generated
 from tokenspool_shared.requests import GenerateRequest, Grammar, Message
 from tokenspool_shared.settings.limits import LimitSettings
-from tokenspool_shared.store.jobs import JobStore
+from tokenspool_shared.store.jobs.store import JobStore
 
 LOGPROBS = "message.output_text.logprobs"
 _ECHOED = {

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tokenspool_api.dialects.replies import Json, spell_logprobs
 from tokenspool_api.dialects.responses.stored import id_of
 from tokenspool_shared.outputs import Choice
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
 
 # Gets an event's type and fields, and must use them at once, since items go on changing.
 Tell = Callable[[str, Json], None]

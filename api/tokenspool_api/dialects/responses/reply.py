@@ -7,8 +7,8 @@ from tokenspool_api.dialects.responses.outputs import OutputItems
 from tokenspool_api.dialects.responses.stored import id_of
 from tokenspool_shared.errors import Problem
 from tokenspool_shared.outputs import Choice, Generated
-from tokenspool_shared.store.jobs import JobStore
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
+from tokenspool_shared.store.jobs.store import JobStore
 
 _STATUSES = {"running": "in_progress", "expired": "failed"}
 

@@ -1,8 +1,8 @@
 """A response is a job under another id."""
 
 from tokenspool_shared.errors import Refusal
-from tokenspool_shared.store.jobs import JobStore
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
+from tokenspool_shared.store.jobs.store import JobStore
 
 DIALECT = "response"
 

@@ -8,7 +8,7 @@ from tokenspool_api.dialects.responses.reply import error_of, outline, render, s
 from tokenspool_api.errors import error_detail
 from tokenspool_api.sse import frame
 from tokenspool_shared.errors import Problem
-from tokenspool_shared.store.records import JobRecord
+from tokenspool_shared.store.jobs.records import JobRecord
 
 # These end one stream, while its job may go on.
 _STREAM_FAULTS = ("server_stopping", "stream_diverged")

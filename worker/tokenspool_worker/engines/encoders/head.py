@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tokenspool_worker.checkpoints.sources import Source
 from tokenspool_worker.engines.encoders.layout import Stage, unsupported
-from tokenspool_worker.engines.sources import Source
 
 
 def _weighted_mean(tokens: Tensor, weights: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tokenspool_shared.errors import StartError
-from tokenspool_worker.engines.checkpoint_files import read_json, read_json_object
-from tokenspool_worker.engines.sources import Source
+from tokenspool_worker.checkpoints.files import read_json, read_json_object
+from tokenspool_worker.checkpoints.sources import Source
 
 _TASKS = {"embed": "feature-extraction", "rerank": "sequence-classification"}
 _HARMLESS = {

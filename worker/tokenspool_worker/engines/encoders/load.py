@@ -15,6 +15,7 @@ from transformers import (
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.checkpoints.sources import Source, fetch_model
 from tokenspool_worker.engines.encoders.embedder import TransformersEmbedder
 from tokenspool_worker.engines.encoders.head import Head
 from tokenspool_worker.engines.encoders.inputs import TextSplitter
@@ -22,7 +23,6 @@ from tokenspool_worker.engines.encoders.layout import Layout, encoder_kind, read
 from tokenspool_worker.engines.encoders.onednn import use_onednn
 from tokenspool_worker.engines.encoders.reranker import TransformersReranker
 from tokenspool_worker.engines.interface import LoadedEmbedder, LoadedModel, LoadedReranker
-from tokenspool_worker.engines.sources import Source, fetch_model
 from tokenspool_worker.engines.transformers.cores import dismiss_thread_team, usable_cores
 from tokenspool_worker.engines.transformers.loading.config import file_arguments, read_config
 from tokenspool_worker.engines.transformers.loading.description import describe

@@ -14,7 +14,7 @@ from exllamav2.architecture import ExLlamaV2ArchParams
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.checkpoint_files import read_json_object
+from tokenspool_worker.checkpoints.files import read_json_object
 from tokenspool_worker.engines.checks import choose_speculation
 from tokenspool_worker.engines.exllamav2.engine import Generator
 from tokenspool_worker.engines.exllamav2.options import PAGE_SIZE, Options

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenspool_shared.errors import StartError
-from tokenspool_worker.engines.checkpoint_files import read_json_object
+from tokenspool_worker.checkpoints.files import read_json_object
+from tokenspool_worker.checkpoints.sources import Source
 from tokenspool_worker.engines.encoders.layout import encoder_kind
-from tokenspool_worker.engines.sources import Source
 
 
 def check_checkpoint(source: Source) -> str | None:

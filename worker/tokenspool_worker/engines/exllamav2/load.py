@@ -4,12 +4,12 @@ from contextlib import ExitStack
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.checkpoints.sources import fetch_model
 from tokenspool_worker.engines.checks import choose_speculation
 from tokenspool_worker.engines.devices import require_gpu
 from tokenspool_worker.engines.exllamav2.checkpoint import check_checkpoint, in_older_spelling
 from tokenspool_worker.engines.exllamav2.options import read_options
 from tokenspool_worker.engines.interface import LoadedGenerator
-from tokenspool_worker.engines.sources import fetch_model
 from tokenspool_worker.engines.transformers.grammar import GrammarCompiler
 from tokenspool_worker.text.hub_tokenizer import load_tokenizer
 

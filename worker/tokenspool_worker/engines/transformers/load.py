@@ -6,10 +6,10 @@ import torch
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.checkpoints.sources import fetch_model
 from tokenspool_worker.engines.encoders.layout import encoder_kind
 from tokenspool_worker.engines.encoders.load import load_encoder
 from tokenspool_worker.engines.interface import LoadedGenerator, LoadedModel
-from tokenspool_worker.engines.sources import fetch_model
 from tokenspool_worker.engines.transformers.assembly import LoadModel, assemble
 from tokenspool_worker.engines.transformers.cores import usable_cores
 from tokenspool_worker.engines.transformers.loading.causal import check_model, check_options, load_causal_lm

@@ -7,10 +7,10 @@ from typing import Any
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.checkpoints.sources import Source, fetch_model
 from tokenspool_worker.engines.checks import choose_speculation, gpu_index
 from tokenspool_worker.engines.encoders.layout import encoder_kind
 from tokenspool_worker.engines.interface import LoadedGenerator
-from tokenspool_worker.engines.sources import Source, fetch_model
 from tokenspool_worker.engines.vllm.arguments import check_settings, engine_arguments, engine_options
 from tokenspool_worker.engines.vllm.parallel import check_parallel_sizes
 from tokenspool_worker.text.hub_tokenizer import load_tokenizer

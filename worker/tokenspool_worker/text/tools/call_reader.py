@@ -5,7 +5,7 @@ from typing import Literal
 
 import orjson
 
-from tokenspool_worker.text.transcript import Strand
+from tokenspool_worker.text.output.transcript import Strand
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("name", "id", "type", *ARGUMENT_KEYS)

@@ -3,10 +3,10 @@
 import re
 
 from tokenspool_shared.requests import Grammar
-from tokenspool_worker.text.scanner import Scanner
+from tokenspool_worker.text.output.scanner import Scanner
+from tokenspool_worker.text.output.transcript import Strand, Transcript
 from tokenspool_worker.text.tools.call_reader import CallReader
 from tokenspool_worker.text.tools.formats import SYNTAXES, StrictCalls, ToolUse
-from tokenspool_worker.text.transcript import Strand, Transcript
 
 # Mistral's newer spelling, `name[CALL_ID]id[ARGS]`, or any beginning of it.
 _NAMED = re.compile(r"([\w.-]+)(?:\[[A-Z_]*(?:\]\w*)?)*\s*")

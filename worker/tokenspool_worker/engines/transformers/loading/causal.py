@@ -5,7 +5,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.sources import Source
+from tokenspool_worker.checkpoints.sources import Source
 from tokenspool_worker.engines.transformers.loading.config import check_checkpoint, read_config
 from tokenspool_worker.engines.transformers.loading.options import LoadPlan, plan_load
 from tokenspool_worker.engines.transformers.loading.pretrained import load_pretrained

@@ -7,8 +7,8 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.checkpoint_files import read_json_object
-from tokenspool_worker.engines.sources import Source
+from tokenspool_worker.checkpoints.files import read_json_object
+from tokenspool_worker.checkpoints.sources import Source
 from tokenspool_worker.engines.transformers.loading.failures import explained
 from tokenspool_worker.engines.transformers.loading.options import LoadOptions, LoadPlan
 from tokenspool_worker.engines.transformers.loading.packed import CONFIG_KEY, CONSTRUCTOR_OPTIONS, read_packing

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from tokenspool_shared.errors import StartError
-from tokenspool_worker.engines.sources import Source
+from tokenspool_worker.checkpoints.sources import Source
 
 log = logging.getLogger(__name__)
 

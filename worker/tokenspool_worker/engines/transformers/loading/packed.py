@@ -18,7 +18,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin, Quan
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.sources import Source
+from tokenspool_worker.checkpoints.sources import Source
 from tokenspool_worker.engines.transformers.loading.options import LoadPlan
 from tokenspool_worker.engines.transformers.loading.quantization import Quantization
 

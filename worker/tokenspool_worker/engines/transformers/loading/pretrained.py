@@ -11,7 +11,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.sources import Source
+from tokenspool_worker.checkpoints.sources import Source
 from tokenspool_worker.engines.transformers.loading.config import file_arguments
 from tokenspool_worker.engines.transformers.loading.failures import explained
 from tokenspool_worker.engines.transformers.loading.hub_kernels import import_bitsandbytes_without_hub_kernels

@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.checkpoints.hub_errors import check_token, status_of
+from tokenspool_worker.checkpoints.sources import fetch_model
 from tokenspool_worker.engines.encoders.layout import encoder_kind
-from tokenspool_worker.engines.hub_errors import check_token, status_of
-from tokenspool_worker.engines.sources import fetch_model
 from tokenspool_worker.engines.transformers.loading.causal import check_model, load_causal_lm
 from tokenspool_worker.engines.transformers.loading.config import file_arguments
 from tokenspool_worker.engines.transformers.loading.failures import explained

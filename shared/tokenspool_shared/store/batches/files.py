@@ -1,0 +1,121 @@
+"""Files, kept as lists of chunks. An `owner` of None stands for every owner."""
+
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.store.batches.indexes import read_record, record_fields, timed_id, walk_index
+from tokenspool_shared.store.database import AsyncDatabase, StoreFull, StoreUnavailable
+from tokenspool_shared.store.keys import key
+from tokenspool_shared.store.script import Script
+
+_APPEND, _ADD, _DELETE = (
+    Script("bulk/indexes", "bulk/files", f"bulk/file_{name}") for name in ("append", "add", "delete")
+)
+# Just under a size class of Redis's allocator, which would otherwise round each chunk up by a quarter.
+CHUNK_BYTES = 2**18 - 64
+_MOST_CHUNKS = 64
+_UPLOAD_PATIENCE_S = 600
+
+
+def new_file_id() -> str:
+    return timed_id("file-")
+
+
+class ContentGone(Refusal):
+    def __init__(self) -> None:
+        super().__init__("file_not_found", "The file's content was deleted or has expired.", status=404)
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """The first `chunks` chunks of a list that only grows."""
+
+    name: str
+    chunks: int
+
+
+class FileRecord(Frozen):
+    id: str
+    owner: str
+    filename: str
+    purpose: str
+    bytes: int
+    created_at: float
+    expires_at: float
+    content: str
+    chunks: int
+
+
+class Upload:
+    """Content on its way in. If it is neither added nor discarded, it expires."""
+
+    def __init__(self, database: AsyncDatabase, max_fill: float) -> None:
+        self._database = database
+        self._max_fill = max_fill
+        self._name = secrets.token_hex(16)
+        self._buffer = bytearray()
+        self._chunks = 0
+        self.size = 0
+
+    async def write(self, data: bytes) -> None:
+        self._buffer += data
+        self.size += len(data)
+        while len(self._buffer) >= CHUNK_BYTES:
+            await self._store_chunk()
+
+    async def add(self, owner: str, filename: str, purpose: str, ttl: float, lifetime: int | None) -> FileRecord:
+        """A batch keeps its file past `ttl`, but not past `lifetime`."""
+        if self._buffer:
+            await self._store_chunk()
+        file_id = new_file_id()
+        file = {"owner": owner, "filename": filename, "purpose": purpose, "bytes": self.size}
+        file |= {"content": self._name, "chunks": self._chunks}
+        flat = await self._database.run(_ADD, {"id": file_id, "file": file, "ttl": ttl, "lifetime": lifetime})
+        if flat is None:
+            raise self._lost()
+        return FileRecord.model_validate(record_fields(file_id, flat))
+
+    async def discard(self) -> None:
+        await self._database.command("UNLINK", key("content", self._name))
+
+    async def _store_chunk(self) -> None:
+        arguments = {"content": self._name, "index": self._chunks, "max_fill": self._max_fill}
+        chunk = bytes(self._buffer[:CHUNK_BYTES])
+        verdict = await self._database.run(_APPEND, arguments | {"patience": _UPLOAD_PATIENCE_S}, chunk)
+        if verdict != b"stored":
+            raise StoreFull if verdict == b"store_full" else self._lost()
+        del self._buffer[:CHUNK_BYTES]
+        self._chunks += 1
+
+    def _lost(self) -> Refusal:
+        return StoreUnavailable("upload_lost", "The start of the upload was lost, after a long pause or a failover.")
+
+
+class FileStore:
+    def __init__(self, database: AsyncDatabase) -> None:
+        self._database = database
+
+    async def read(self, file_id: str, owner: str | None) -> FileRecord | None:
+        fields = await read_record(self._database, "file", file_id, owner)
+        return FileRecord.model_validate(fields) if fields else None
+
+    async def walk(self, owner: str | None, after: str | None, *, oldest_first: bool) -> AsyncIterator[FileRecord]:
+        async for fields in walk_index(self._database, "file", owner, after, oldest_first=oldest_first):
+            yield FileRecord.model_validate(fields)
+
+    async def delete(self, file_id: str, owner: str | None) -> bool:
+        return bool(await self._database.run(_DELETE, {"id": file_id, "owner": owner}))
+
+    async def stream(self, content: Content) -> AsyncIterator[bytes]:
+        """Pieces of about a chunk's size. A batch's output has many small chunks, which are read together."""
+        start, count = 0, 1
+        while start < content.chunks:
+            stop = min(start + count, content.chunks)
+            chunks = await self._database.command("LRANGE", key("content", content.name), start, stop - 1)
+            if len(chunks) != stop - start:
+                raise ContentGone
+            start, count = stop, min(_MOST_CHUNKS, max(1, CHUNK_BYTES // max(map(len, chunks))))
+            yield b"".join(chunks)

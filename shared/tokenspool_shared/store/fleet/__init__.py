@@ -1,0 +1,1 @@
+"""Models, workers, keys, owners and totals in Redis."""

@@ -1,0 +1,76 @@
+"""Keys, owners, and what each owner has used."""
+
+from collections import defaultdict
+
+from pydantic import Field
+
+from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.requests import Priority
+from tokenspool_shared.store.database import AsyncDatabase
+from tokenspool_shared.store.fleet.table import Table
+from tokenspool_shared.store.keys import key
+from tokenspool_shared.store.script import Script
+
+_SPEND = Script("fleet/spend")
+
+
+class StoredKey(Frozen):
+    """`digest` is the key's SHA-256. The key itself is never stored."""
+
+    digest: str
+    owner: str
+    note: str = ""
+    created_at: float | None = None
+
+
+class Limits(Frozen):
+    """An absent limit takes the API's setting."""
+
+    requests_per_minute: int | None = Field(None, ge=1, le=10**9)
+    max_queued: int | None = Field(None, ge=0, le=10**9)
+    max_priority: Priority | None = None
+
+
+class Lock(Frozen):
+    """Whether requests need a key. It outlives the keys, so that revoking the last one opens nothing."""
+
+    closed: bool
+
+
+class Consumption(Frozen):
+    """Totals over finished jobs. `cached_tokens` are among `prompt_tokens`."""
+
+    jobs: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class AccessStore:
+    def __init__(self, database: AsyncDatabase) -> None:
+        self._database = database
+        self.keys = Table(database, "keys", StoredKey)
+        self.owners = Table(database, "owners", Limits)
+        self._locks = Table(database, "locks", Lock)
+
+    async def version(self) -> object:
+        """Differs after any change to the keys, the owners or the lock."""
+        return await self._database.command("HMGET", key("edits"), self.keys.kind, self.owners.kind, self._locks.kind)
+
+    async def lock(self) -> Lock | None:
+        return await self._locks.get("api")
+
+    async def set_lock(self, *, closed: bool) -> None:
+        await self._locks.put("api", Lock(closed=closed))
+
+    async def spend(self, owner: str, per_minute: int) -> int:
+        """Count one request and give 0, or give the seconds until the owner may make one."""
+        return int(await self._database.run(_SPEND, {"owner": owner, "per_minute": per_minute}))
+
+    async def usage(self, owner: str) -> dict[str, Consumption]:
+        """By model."""
+        counts: dict[str, dict[str, int]] = defaultdict(dict)
+        for field, amount in (await self._database.command("HGETALL", key("usage", owner))).items():
+            name, model = field.decode().split("\t", 1)
+            counts[model][name] = int(amount)
+        return {model: Consumption(**counts[model]) for model in sorted(counts)}

@@ -1,0 +1,1 @@
+"""Jobs in Redis: records, lines, claims and logs."""

@@ -1,0 +1,1 @@
+"""Webhooks that wait in Redis to be delivered."""

@@ -1,1 +1,0 @@
-from tests.conformance.fixtures import stock, tiny  # noqa: F401

@@ -1,0 +1,94 @@
+"""Each engine in a real worker, reached over HTTP, and killed in mid-answer."""
+
+import json
+
+import jsonschema
+import psutil
+import pytest
+
+from tests.support.processes import wait_until
+from tests.support.stack import text_of
+from tests.worker.engines.conformance.children import has_ended
+from tests.worker.engines.conformance.setups import ENGINES, setting_values
+from tests.worker.engines.conformance.tiny_model import CALL_START_ID
+
+# Tokens and choices: enough that each engine is still at work when its worker is killed.
+WORK = {"transformers": (900, 2), "vllm": (500, 2), "exllamav2": (300, 2), "llama_server": (900, 12)}
+# Held to the tokens a to z, a text tells which tokens made it. No two letters of the prompt make a token.
+LETTERS = range(67, 93)
+PROMPT = "gobyjp"
+PLACE = {"type": "object", "properties": {"city": {"enum": ["Oslo", "青森"]}}, "required": ["city"]}
+
+
+def letter_ids(text):
+    return [LETTERS[ord(letter) - ord("a")] for letter in text]
+
+
+def start_two(name, stack, tiny):
+    settings = setting_values(name, tiny, served_name="tiny")
+    workers = {worker.name: worker for worker in (stack.worker(wait=False, **settings) for _ in range(2))}
+    api = stack.api()
+    for worker in workers.values():
+        worker.wait_ready()
+    return api, workers
+
+
+def read_and_kill(api, job, workers):
+    """The job's events, and the worker that was killed at its first token."""
+    events, victim = [], None
+    for event in api.events(job):
+        events.append(event)
+        if event.type == "token" and victim is None:
+            victim = next(each.data["worker"] for each in events if each.type == "started")
+            workers[victim].kill()
+    return events, victim
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_a_job_outlives_its_killed_worker_which_leaves_no_process_behind(name, stack, tiny, stock):
+    api, workers = start_two(name, stack, tiny)
+    children = {worker.name: psutil.Process(worker.pid).children(recursive=True) for worker in workers.values()}
+
+    tokens, choices = WORK[name]
+    job = api.submit(PROMPT, max_tokens=tokens, temperature=0, logit_bias=dict.fromkeys(LETTERS, 100), n=choices)
+    events, victim = read_and_kill(api, job, workers)
+
+    done = events[-1].data
+    assert (done["status"], done["attempt"]) == ("completed", 2)
+    assert done["worker"] != victim
+    assert done["usage"]["completion_tokens"] == choices * tokens
+    logged = [event.id for event in events if event.id is not None]
+    assert logged == list(range(1, len(logged) + 1))
+    for choice in done["result"]["choices"]:
+        assert text_of(events, choice["index"]) == choice["text"]
+        assert len(choice["text"]) == tokens
+        stock.assert_greedy(letter_ids(PROMPT), letter_ids(choice["text"]), dict.fromkeys(LETTERS, 100))
+    wait_until(lambda: all(map(has_ended, children[victim])), what="the killed worker's children end")
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_the_calls_that_a_model_chooses_follow_a_strict_tool_across_a_killed_worker(name, stack, tiny):
+    api, workers = start_two(name, stack, tiny)
+    job = api.submit(
+        messages=[{"role": "user", "content": "Go."}],
+        tools=[{"type": "function", "function": {"name": "go", "parameters": PLACE, "strict": True}}],
+        logit_bias={CALL_START_ID: 100},
+        max_tokens=400,
+        temperature=1,
+        n=2,
+    )
+    events, _ = read_and_kill(api, job, workers)
+
+    done = events[-1].data
+    assert (done["status"], done["attempt"]) == ("completed", 2), done["error"]
+    assert done["timings"]["cached_tokens"] <= done["usage"]["prompt_tokens"]
+    for choice in done["result"]["choices"]:
+        calls = [call["function"] for call in choice["message"]["tool_calls"]]
+        tokens = [event.data for event in events if event.type == "token" and event.data["index"] == choice["index"]]
+        streamed = [delta["function"]["arguments"] for token in tokens for delta in token.get("tool_calls", ())]
+        assert "".join(streamed) == "".join(call["arguments"] for call in calls)
+        assert len(calls) > 5
+        # `max_tokens` cuts the last one short.
+        for call in calls[:-1]:
+            assert call["name"] == "go"
+            jsonschema.validate(json.loads(call["arguments"]), PLACE)

@@ -1,0 +1,1 @@
+from tests.worker.engines.conformance.fixtures import stock, tiny  # noqa: F401

@@ -1,0 +1,1 @@
+"""Finding, fetching and identifying a model's files."""

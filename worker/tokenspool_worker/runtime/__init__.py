@@ -1,0 +1,1 @@
+"""The running worker: its Celery task, attempts, heartbeat, writer and batch loops."""

@@ -1,0 +1,73 @@
+"""The loop that drives a loaded model, and the only thread that touches its running batch."""
+
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from tokenspool_shared.models import EngineLoad, ModelInfo
+from tokenspool_shared.requests import JobRequest
+from tokenspool_worker.runtime.attempts import Attempt
+
+
+class Batch(ABC):
+    """Jobs join and leave between steps, by orders that task threads leave for the loop."""
+
+    def __init__(self, info: ModelInfo) -> None:
+        self.info = info
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._progress_at: float | None = None
+        self._closed = threading.Event()
+
+    @abstractmethod
+    def join(self, attempt: Attempt, request: JobRequest) -> None:
+        """Prepare a job on the calling thread and order it in, or raise `Refusal`."""
+
+    def leave(self, attempt: Attempt) -> None:
+        self._orders.put(lambda: self._remove(attempt))
+
+    def load(self) -> EngineLoad:
+        return EngineLoad()
+
+    def stalled_for(self) -> float:
+        since = self._progress_at
+        return 0 if since is None else time.monotonic() - since
+
+    def close(self, timeout: float) -> bool:
+        """Stop after the present step and free the model. False where that took too long."""
+        self._orders.put(None)
+        return self._closed.wait(timeout)
+
+    def run(self) -> None:
+        try:
+            while self._follow_orders():
+                if self._busy() and self._step():
+                    self._progress_at = time.monotonic()
+        finally:
+            self._free()
+            self._closed.set()
+
+    def _follow_orders(self) -> bool:
+        while not (self._busy() and self._orders.empty()):
+            if not self._busy():
+                self._progress_at = None
+            order = self._orders.get()
+            if order is None:
+                return False
+            self._progress_at = self._progress_at or time.monotonic()
+            order()
+        return True
+
+    @abstractmethod
+    def _busy(self) -> bool: ...
+
+    @abstractmethod
+    def _step(self) -> bool:
+        """Advance the batch, and say whether it made progress."""
+
+    @abstractmethod
+    def _remove(self, attempt: Attempt) -> None: ...
+
+    @abstractmethod
+    def _free(self) -> None: ...

@@ -1,0 +1,170 @@
+"""Jobs that generate text, from their claim to their last token."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.events import LoggedTokens, StartedEvent
+from tokenspool_shared.models import EngineLoad
+from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest
+from tokenspool_shared.store.jobs.claims import ClaimStore, Write
+from tokenspool_worker.engines.interface import LoadedGenerator, SequenceRequest, Update
+from tokenspool_worker.runtime.attempts import Attempt
+from tokenspool_worker.runtime.batch import Batch
+from tokenspool_worker.runtime.preparation import preparing
+from tokenspool_worker.runtime.writer import Writer, persistently
+from tokenspool_worker.text.generation import Generation
+from tokenspool_worker.text.plan import Plan, can_resume, plan_job
+
+
+@dataclass(slots=True)
+class _Member:
+    attempt: Attempt
+    generation: Generation
+    counts: dict[str, int]
+    prompt_tokens: int
+    # The parameter that its grammars came from.
+    grammar_param: str
+
+    def count(self, update: Update) -> dict[str, int]:
+        """The job's totals with this update. A prompt counts once, however many sequences read it."""
+        cached = update.cached_tokens if self.generation.reads_prompt_first(update.id) else 0
+        totals = {
+            "cached_tokens": min(self.counts.get("cached_tokens", 0) + cached, self.prompt_tokens),
+            "drafted_tokens": self.counts.get("drafted_tokens", 0) + update.drafted_tokens,
+            "accepted_tokens": self.counts.get("accepted_tokens", 0) + update.accepted_tokens,
+        }
+        self.counts |= totals
+        return totals
+
+
+class GenerationBatch(Batch):
+    def __init__(
+        self, model: LoadedGenerator, name: str, store: ClaimStore, writer: Writer, on_load_change: Callable[[], None]
+    ) -> None:
+        super().__init__(model.info)
+        self._engine = model.engine
+        self._tokenizer = model.tokenizer
+        self._name = name
+        self._store = store
+        self._writer = writer
+        self._on_load_change = on_load_change
+        self._by_sequence: dict[str, _Member] = {}
+        self._full = False
+
+    def join(self, attempt: Attempt, request: JobRequest) -> None:
+        assert isinstance(request, GenerateRequest)
+        claim = attempt.claim
+        stored, logged = self._inheritance(attempt)
+        plan = stored or plan_job(request, claim.config.defaults, self._tokenizer, self.info)
+        attempt.portable = can_resume(plan, self.info)
+        generation = Generation(claim.job_id, request, plan, self._tokenizer, logged)
+        sequences = generation.sequences(PRIORITIES.index(claim.priority), claim.owner)
+        grammar_param = "response_format" if request.grammar else "tools"
+        member = _Member(attempt, generation, dict(claim.counts), plan.prompt_tokens, grammar_param)
+        prepared = {sequence.id: self._prepare(member, sequence) for sequence in sequences}
+        if plan.strict_calls and sequences:
+            # A schema that this engine cannot enforce is refused now, and not in mid-answer.
+            self._prepare(member, replace(sequences[0], output_ids=(), grammar=plan.strict_calls.call, grammar_from=0))
+        with self._writer.step() as write_of:
+            write = write_of(attempt)
+            write.events.append(StartedEvent(attempt=claim.attempt, worker=self._name))
+            write.pinned = not attempt.portable
+            if not stored:
+                write.plan = plan.to_json()
+                write.counts["prompt_tokens"] = plan.prompt_tokens
+            if generation.done:
+                write.ending = generation.output()
+        self._orders.put(lambda: self._add(member, prepared))
+
+    def _prepare(self, member: _Member, sequence: SequenceRequest) -> Any:
+        try:
+            return self._engine.prepare(sequence)
+        except Refusal as refusal:
+            problem = refusal.problem
+            if problem.param != "response_format":
+                raise
+            raise Refusal(problem.code, problem.message, param=member.grammar_param) from refusal
+
+    def _follow_up(self, member: _Member, sequence: SequenceRequest) -> None:
+        """Runs on a thread of its own, so that compiling a grammar never stalls the batch."""
+        with preparing(member.attempt, self._writer):
+            prepared = {sequence.id: self._prepare(member, sequence)}
+            self._orders.put(lambda: self._add(member, prepared))
+
+    def _inheritance(self, attempt: Attempt) -> tuple[Plan | None, list[LoggedTokens]]:
+        """What earlier attempts left that this engine can go on from. Two texts are never spliced."""
+        claim = attempt.claim
+        if not claim.plan or not claim.logged:
+            return None, []
+        plan = Plan.model_validate_json(claim.plan)
+        if can_resume(plan, self.info):
+            return plan, claim.logged
+        if persistently(self._store.restart, claim):
+            attempt.seq = 0
+            return None, []
+        reason = (
+            f"the {self.info.engine} engine cannot restore its grammar or penalties"
+            if plan.fingerprint == self.info.fingerprint
+            else "the next worker has other weights or another tokenizer"
+        )
+        message = f"The job lost its worker after part of its text was read, and {reason}. Submit it again."
+        raise Refusal("cannot_continue", message, status=500)
+
+    def load(self) -> EngineLoad:
+        return self._engine.load()
+
+    def _add(self, member: _Member, prepared: dict[str, Any]) -> None:
+        if member.attempt.over.is_set():
+            return
+        for sequence_id, sequence in prepared.items():
+            self._by_sequence[sequence_id] = member
+            self._engine.add(sequence)
+
+    def _remove(self, attempt: Attempt) -> None:
+        for sequence_id, member in list(self._by_sequence.items()):
+            if member.attempt is attempt:
+                del self._by_sequence[sequence_id]
+                self._engine.abort(sequence_id)
+        self._notice_load()
+
+    def _busy(self) -> bool:
+        return bool(self._by_sequence)
+
+    def _step(self) -> bool:
+        updates = self._engine.step()
+        if updates:
+            with self._writer.step() as write_of:
+                for update in updates:
+                    if member := self._by_sequence.get(update.id):
+                        self._apply(update, member, write_of)
+        self._notice_load()
+        return updates is not None
+
+    def _apply(self, update: Update, member: _Member, write_of: Callable[[Attempt], Write]) -> None:
+        attempt, generation = member.attempt, member.generation
+        if update.cached_tokens or update.drafted_tokens:
+            write_of(attempt).counts |= member.count(update)
+        if (update.token_ids or not update.error) and (logged := generation.feed(update)):
+            write_of(attempt).events.append(logged)
+        if update.error:
+            write_of(attempt).ending = update.error
+            self._remove(attempt)
+        elif generation.is_finished(update.id):
+            del self._by_sequence[update.id]
+            if not update.finish:
+                self._engine.abort(update.id)
+            if generation.done:
+                write_of(attempt).ending = generation.output()
+            elif sequence := generation.follow_up(update.id):
+                threading.Thread(target=self._follow_up, args=(member, sequence), name="leg", daemon=True).start()
+
+    def _notice_load(self) -> None:
+        if self._engine.load().full != self._full:
+            self._full = not self._full
+            self._on_load_change()
+
+    def _free(self) -> None:
+        self._engine.close()

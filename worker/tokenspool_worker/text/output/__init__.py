@@ -1,0 +1,1 @@
+"""From output token ids to text: the detokenizer, stop strings and reasoning."""

@@ -1,0 +1,1 @@
+"""From a request to prompt token ids: templates, history and truncation."""
