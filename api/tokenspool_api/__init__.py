@@ -1,1 +1,1 @@
-"""The HTTP service: routes, the stream relay and housekeeping."""
+"""The HTTP service. `app.py` puts its folders together."""

@@ -1,9 +1,7 @@
-"""The FastAPI application."""
+"""The application. Every dialect, router and background duty is listed here, and given what it needs."""
 
 import asyncio
-import importlib
-import pkgutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
@@ -11,59 +9,131 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from tokenspool_api import routes
-from tokenspool_api.errors import ErrorReply, install_error_handlers
-from tokenspool_api.gate import Gate
-from tokenspool_api.openapi import install_openapi
-from tokenspool_api.services import Services
+from tokenspool_api.access import routes as access
+from tokenspool_api.access.policy import Policy
+from tokenspool_api.batches.coordinator import Coordinators
+from tokenspool_api.batches.intake import BatchIntake
+from tokenspool_api.batches.routes import batches_router, files_router
+from tokenspool_api.console import routes as console
+from tokenspool_api.dialects.openai import chat, completions, embeddings
+from tokenspool_api.dialects.rerank import routes as rerank
+from tokenspool_api.dialects.responses import routes as responses
+from tokenspool_api.dialects.tgi import routes as tgi
+from tokenspool_api.http.errors import ErrorReply, ErrorResponses
+from tokenspool_api.http.gate import Gate
+from tokenspool_api.http.openapi import complete_document
+from tokenspool_api.jobs.catalog import Catalog
+from tokenspool_api.jobs.dialect import Dialects
+from tokenspool_api.jobs.housekeeping import Housekeeping
+from tokenspool_api.jobs.intake import Intake
+from tokenspool_api.jobs.relay import Relay
+from tokenspool_api.jobs.routes import jobs_router, stream_router
+from tokenspool_api.jobs.runner import JobRunner
+from tokenspool_api.metrics import routes as metrics
+from tokenspool_api.metrics.request_counts import RequestCounts
+from tokenspool_api.operations import admin_routes, status_routes
+from tokenspool_api.operations.reloads import Reloads
+from tokenspool_api.webhooks import signing
+from tokenspool_api.webhooks.delivery import Deliveries
+from tokenspool_api.webhooks.guard import check_webhook
 from tokenspool_shared import __version__
 from tokenspool_shared.settings.api import ApiSettings
-from tokenspool_shared.store.database import StoreUnavailable
+from tokenspool_shared.store.database import AsyncDatabase, StoreUnavailable
+from tokenspool_shared.store.fleet.access import AccessStore
+from tokenspool_shared.store.fleet.store import FleetStore
+from tokenspool_shared.store.fleet.totals import TotalsStore
+from tokenspool_shared.store.jobs.store import JobStore
+from tokenspool_shared.store.jobs.subscriber import Subscriber
+from tokenspool_shared.store.webhooks.store import WebhookStore
+
+DIALECTS = Dialects(
+    chat.DIALECT, completions.DIALECT, embeddings.DIALECT, responses.DIALECT, rerank.DIALECT, tgi.DIALECT
+)
 
 
 class _GatedApp(FastAPI):
+    gate: Callable[[ASGIApp], ASGIApp]
+
     def build_middleware_stack(self) -> ASGIApp:
         """The gate stands outside even the handler of failures, so that a 500 is counted and gets its CORS headers."""
-        services: Services = self.state.services
-        return Gate(super().build_middleware_stack(), services.policy, services.request_counts)
+        return self.gate(super().build_middleware_stack())
 
     def openapi(self) -> dict[str, Any]:
-        schema = super().openapi()
-        schema.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        schema["security"] = [{"key": []}, {}]
-        return schema
-
-
-@asynccontextmanager
-async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    services: Services = app.state.services
-    lease = services.settings.lease
-    services.housekeeping.keep("subscriber", services.subscriber.run)
-    services.housekeeping.repeat("sweep", lease / 12, partial(services.jobs.sweep, lease))
-    services.housekeeping.repeat("request counts", 1, services.request_counts.flush)
-    yield
-    await services.housekeeping.stop()
-    with suppress(StoreUnavailable, TimeoutError):
-        await asyncio.wait_for(services.request_counts.flush(), 0.5)
-    await services.database.close()
+        if not self.openapi_schema:
+            complete_document(super().openapi())
+        return super().openapi()
 
 
 def create_app(settings: ApiSettings) -> FastAPI:
+    database, subscriber, housekeeping = AsyncDatabase(settings), Subscriber(settings), Housekeeping()
+    jobs, fleet, keys, totals = JobStore(database), FleetStore(database), AccessStore(database), TotalsStore(database)
+    policy, request_counts, errors = (
+        Policy(keys, settings),
+        RequestCounts(totals),
+        ErrorResponses(DIALECTS.error_shapes),
+    )
+    catalog, relay = Catalog(database, settings), Relay(jobs, subscriber, settings.keep_alive)
+    check_url = partial(check_webhook, settings=settings)
+    runner = JobRunner(settings, DIALECTS, jobs, Intake(database, catalog, settings, check_url), relay, housekeeping)
+
+    # A request is matched against these in this order, which is also that of the OpenAPI document.
+    routers = (
+        admin_routes.aliases_router(fleet, catalog, settings),
+        access.keys_router(keys, policy.keyring, settings),
+        admin_routes.models_router(fleet, catalog, relay, settings),
+        admin_routes.workers_router(fleet, relay, settings),
+        batches_router(database, BatchIntake(database, settings, check_url), DIALECTS.batch_endpoints, settings),
+        chat.router(runner),
+        completions.router(runner),
+        console.router(settings.flower_url),
+        embeddings.router(runner),
+        files_router(database, housekeeping, settings),
+        status_routes.fleet_router(fleet, catalog),
+        status_routes.probes_router(database, relay),
+        jobs_router(runner),
+        metrics.router(totals, fleet, catalog, request_counts),
+        rerank.router(runner),
+        responses.router(runner),
+        stream_router(jobs, relay, DIALECTS),
+        tgi.router(runner),
+        access.owners_router(keys, policy.keyring, settings),
+        signing.router(WebhookStore(database), settings),
+    )
+
+    @asynccontextmanager
+    async def run_duties(_: FastAPI) -> AsyncIterator[None]:
+        coordinators = Coordinators(database, subscriber, runner)
+        deliveries = Deliveries(database, subscriber, DIALECTS, settings)
+        housekeeping.keep("subscriber", subscriber.run)
+        housekeeping.repeat("sweep", settings.lease / 12, partial(jobs.sweep, settings.lease))
+        housekeeping.repeat("request counts", 1, request_counts.flush)
+        housekeeping.repeat("reloads", 0.25, Reloads(fleet).advance)
+        housekeeping.repeat("retired models", 1, fleet.fail_retired)
+        housekeeping.repeat("batch leases", settings.lease / 4, coordinators.renew)
+        housekeeping.keep("batch listener", coordinators.listen)
+        housekeeping.keep("batch hand-over", coordinators.hand_over_at_exit)
+        housekeeping.repeat("webhooks", 0.5, deliveries.start_due)
+        housekeeping.keep("webhook listener", deliveries.listen)
+        yield
+        await housekeeping.stop()
+        with suppress(StoreUnavailable, TimeoutError):
+            await asyncio.wait_for(request_counts.flush(), 0.5)
+        await database.close()
+
     app = _GatedApp(
         title="Tokenspool",
         version=__version__,
         summary="Language models, run from a durable queue.",
-        lifespan=_lifespan,
+        lifespan=run_duties,
         responses={"default": {"model": ErrorReply, "description": "An error."}},
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
     )
-    app.state.services = services = Services(settings)
-    services.request_counts.learn(app.routes)
-    for module in pkgutil.iter_modules(routes.__path__):
-        router = importlib.import_module(f"{routes.__name__}.{module.name}").router
+    app.gate = partial(Gate, rules=policy, count=request_counts.add, errors=errors)
+    app.state.database, app.state.relay = database, relay
+    errors.install(app)
+    request_counts.learn(app.routes)
+    for router in routers:
         app.include_router(router)
-        services.request_counts.learn(router.routes)
-    install_error_handlers(app)
-    install_openapi(app)
+        request_counts.learn(router.routes)
     return app

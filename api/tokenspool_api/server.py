@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 
-from tokenspool_api.access.exposure import check_exposure
+from tokenspool_api.access.policy import check_exposure
 from tokenspool_api.app import create_app
-from tokenspool_api.relay import Relay
+from tokenspool_api.jobs.relay import Relay
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.logs import configure_logging
 from tokenspool_shared.settings.api import ApiSettings
@@ -79,5 +79,5 @@ def serve(settings: ApiSettings) -> int:
     )
     logger.info("Listening on %s:%d", *listener.getsockname()[:2])
     gc.freeze()
-    _DrainingServer(config, app.state.services.relay, settings.grace_period).run([listener])
+    _DrainingServer(config, app.state.relay, settings.grace_period).run([listener])
     return 0

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import time
 
-from tokenspool_api.callers import ADMIN, ANONYMOUS, Caller
+from tokenspool_api.http.gate import ADMIN, ANONYMOUS, Caller
 from tokenspool_shared.settings.access import AccessSettings
 from tokenspool_shared.store.fleet.access import AccessStore, Limits, StoredKey
 

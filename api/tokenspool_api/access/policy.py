@@ -1,26 +1,29 @@
-"""Who may call which route. A route that is not named here needs a key."""
+"""Who may call which route, and from which web pages. A route that is not named here needs a key."""
 
-import re
+import asyncio
+import logging
 from contextlib import suppress
 
 from starlette.datastructures import QueryParams
 from starlette.types import Scope
 
 from tokenspool_api.access.keyring import Keyring
-from tokenspool_api.access.origins import Headers, Origins, foreign_host
-from tokenspool_api.callers import ADMIN, NOBODY, Caller
-from tokenspool_shared.errors import Refusal
+from tokenspool_api.http.gate import ADMIN, NOBODY, Caller, Headers, is_job_stream
+from tokenspool_shared.errors import Refusal, StartError
 from tokenspool_shared.loopback import is_loopback
 from tokenspool_shared.settings.api import ApiSettings
-from tokenspool_shared.store.database import StoreUnavailable
+from tokenspool_shared.store.database import AsyncDatabase, StoreUnavailable
 from tokenspool_shared.store.fleet.access import AccessStore
 
+logger = logging.getLogger(__name__)
+
 _PUBLIC = frozenset({"/health", "/ready", "/", "/docs", "/openapi.json"})
-_STREAM = re.compile(r"/v1/jobs/[^/]+/stream")
+_EXPOSED = b"Location, Retry-After, X-Job-Id, Content-Disposition"
 
 
-def is_job_stream(scope: Scope) -> bool:
-    return scope["method"] == "GET" and _STREAM.fullmatch(scope["path"]) is not None
+def _host_name(host: str) -> str:
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return name.lower().removesuffix(".")
 
 
 def _bearer(headers: Headers) -> bytes:
@@ -36,12 +39,38 @@ class Policy:
         # In a container the API listens on every address, though its port may be published on loopback alone.
         self._checks_host = on_loopback or bool(settings.allowed_hosts)
         self.keyring = Keyring(store, settings, exposed=not on_loopback)
-        self.origins = Origins(settings)
+        self._origins = frozenset(origin.encode() for origin in settings.allowed_origins)
+        self._hosts = frozenset(map(_host_name, settings.allowed_hosts))
+        self._last_local_host = b""
+
+    def cors_headers(self, headers: Headers) -> list[tuple[bytes, bytes]]:
+        """What a reply to a listed origin needs. Refuses a page of any other origin than the API's own."""
+        origin = headers.get(b"origin")
+        if origin is None:
+            return []
+        if origin.lower() in self._origins or b"*" in self._origins:
+            allowed = (b"access-control-allow-origin", origin)
+            return [allowed, (b"access-control-expose-headers", _EXPOSED), (b"vary", b"Origin")]
+        # Behind a proxy that rewrites Host, only the browser knows that the page is the API's own.
+        if origin.partition(b"://")[2] == headers.get(b"host") or headers.get(b"sec-fetch-site") == b"same-origin":
+            return []
+        message = f"Pages of {origin[:200].decode('latin-1')!r} may not call this API. List it in allowed_origins."
+        raise Refusal("origin_not_allowed", message, status=403)
+
+    def _is_local(self, host: bytes) -> bool:
+        """A page can point its own name at loopback, and is then of the API's origin. Its Host gives it away."""
+        if host == self._last_local_host:
+            return True
+        name = _host_name(host.decode("latin-1"))
+        local = is_loopback(name) or name.endswith(".localhost") or name in self._hosts
+        if local:
+            self._last_local_host = host
+        return local
 
     async def admit(self, scope: Scope, headers: Headers) -> Caller:
         """The caller, or a `Refusal`."""
         key, host = _bearer(headers), headers.get(b"host", b"")
-        if self._checks_host and not self.origins.is_local(host):
+        if self._checks_host and not self._is_local(host):
             await self._check_foreign_host(host, key)
         if scope["method"] in ("GET", "HEAD") and self._is_public(scope, key):
             return NOBODY
@@ -61,7 +90,11 @@ class Policy:
         with suppress(StoreUnavailable):
             await self.keyring.refresh()
         if not (self.keyring.closed or self.keyring.is_admin_key(key)):
-            raise foreign_host(host)
+            message = (
+                f"This API has no keys, so it does not answer to the name {host[:200].decode('latin-1')!r}. "
+                "Make a key, or list the name in allowed_hosts."
+            )
+            raise Refusal("host_not_allowed", message, status=403)
 
     def _is_public(self, scope: Scope, key: bytes) -> bool:
         path = scope["path"]
@@ -85,3 +118,28 @@ class Policy:
         if wait := await self._store.spend(owner, per_minute):
             message = f"This key's owner may make {per_minute} requests a minute. Try again in {wait} s."
             raise Refusal("rate_limit_exceeded", message, status=429, retry_after=wait)
+
+
+async def check_exposure(settings: ApiSettings) -> None:
+    """Refuse to start an API that listens beyond loopback and has no key."""
+    if is_loopback(settings.host) or settings.api_keys:
+        return
+    if settings.no_auth:
+        logger.warning("Until a key is made, anyone who can reach %s may run jobs and read them.", settings.host)
+    elif not settings.admin_key and not await _has_stored_keys(settings):
+        raise StartError(
+            f"The API has no keys, so it listens only on loopback, and not on {settings.host!r}. "
+            "Set TOKENSPOOL_API_KEYS or TOKENSPOOL_ADMIN_KEY, or give --no-auth to let anyone in."
+        )
+
+
+async def _has_stored_keys(settings: ApiSettings) -> bool:
+    database = AsyncDatabase(settings)
+    try:
+        while True:
+            try:
+                return bool(await AccessStore(database).keys.all())
+            except StoreUnavailable:
+                await asyncio.sleep(0.2)
+    finally:
+        await database.close()

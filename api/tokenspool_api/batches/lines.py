@@ -1,25 +1,79 @@
-"""From one line of a batch's file to a job."""
+"""The lines of a batch's file: reading them, turning each into a job, and checking them all before any runs."""
 
+import asyncio
+import hashlib
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 from pydantic import Field
 
-from tokenspool_api.callers import Caller
-from tokenspool_api.dialects.body import Body
-from tokenspool_api.dialects.choice import BODY_BY_ROUTE
-from tokenspool_api.json_bodies import parse_json, validate
-from tokenspool_api.services import Services
+from tokenspool_api.http.bodies import Body, parse_json, validate
+from tokenspool_api.http.gate import Caller
+from tokenspool_api.jobs.runner import JobRunner
 from tokenspool_shared.errors import Problem, Refusal
-from tokenspool_shared.store.batches.records import BatchRecord
+from tokenspool_shared.store.batches.records import BatchError, BatchRecord
 from tokenspool_shared.store.database import StoreUnavailable
 from tokenspool_shared.store.jobs.records import Submission
+from tokenspool_shared.text_files import LineSplitter, UnreadableText
 
-# Two spellings of one limit, so a line that gives either overrides a default of the other.
+_SLICE_S = 0.001
+# Two names of one limit, so a line that gives either overrides a default of the other.
 _TOKEN_LIMITS = {"max_tokens", "max_completion_tokens"}
+_MOST_ERRORS = 100
+
+
+class TimeSlices:
+    """Shares the event loop with the streams: all busy batches together hold it for about one slice a turn."""
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+        self._since = 0.0
+
+    async def pause_if_due(self) -> None:
+        if time.monotonic() - self._since > _SLICE_S:
+            async with self._turn:
+                await asyncio.sleep(0)
+            self._since = time.monotonic()
+
+
+class SourceLine(NamedTuple):
+    """`number` is what an editor shows. `position` counts the lines that are not blank, from 0."""
+
+    position: int
+    number: int
+    text: bytes
+
+
+def _is_set(bits: bytes, position: int) -> bool:
+    byte, bit = divmod(position, 8)
+    return byte < len(bits) and bool(bits[byte] & 0x80 >> bit)
+
+
+async def _numbered(pieces: AsyncIterator[bytes], longest: int, slices: TimeSlices) -> AsyncIterator[tuple[int, bytes]]:
+    piece = await anext(pieces, b"")
+    splitter = LineSplitter(piece, longest)
+    while True:
+        for line in splitter.feed(piece, last=not piece):
+            await slices.pause_if_due()
+            yield line
+        if not piece:
+            return
+        piece = await anext(pieces, b"")
+
+
+async def lines_to_run(
+    pieces: AsyncIterator[bytes], cursor: int, succeeded: bytes, longest: int, slices: TimeSlices
+) -> AsyncIterator[SourceLine]:
+    """The lines from `cursor` on, without those that succeeded before a retry."""
+    position = 0
+    async for number, text in _numbered(pieces, longest, slices):
+        if position >= cursor and not _is_set(succeeded, position):
+            yield SourceLine(position, number, text)
+        position += 1
 
 
 class Line(Body):
@@ -58,8 +112,8 @@ def _located(problem: Problem, defaults: Mapping[str, Any]) -> Refusal:
 
 
 class LineTranslator:
-    def __init__(self, services: Services, batch: BatchRecord, defaults: Mapping[str, Any]) -> None:
-        self._services = services
+    def __init__(self, runner: JobRunner, batch: BatchRecord, defaults: Mapping[str, Any]) -> None:
+        self._runner = runner
         self._batch = batch
         self._caller = Caller(batch.owner)
         self._defaults = {name: value for name, value in defaults.items() if value is not None}
@@ -69,7 +123,7 @@ class LineTranslator:
 
     def parse(self, text: bytes) -> Line:
         try:
-            return validate(Line, parse_json(text, self._services.settings.max_json_depth + 1))
+            return validate(Line, parse_json(text, self._runner.settings.max_json_depth + 1))
         except Refusal as refusal:
             raise _not_json(text) if refusal.problem.code == "invalid_json" else refusal from None
 
@@ -89,7 +143,7 @@ class LineTranslator:
             raise
         except Refusal as refusal:
             raise _located(refusal.problem, defaults) from None
-        # The job must outlast any wait for a driver to collect it.
+        # The job must outlast any wait for a coordinator to collect it.
         return replace(submission, batch=self._batch.id, ttl=self._batch.window_s + self._batch.ttl)
 
     async def _prepare(self, fields: dict[str, Any]) -> Submission:
@@ -97,9 +151,54 @@ class LineTranslator:
             raise Refusal("invalid_value", "webhook belongs on the batch, not on its lines.", param="webhook")
         named = fields.get("model", "") != ""
         forced = {"priority": "batch"} if named else {"priority": "batch", "model": self.implied_model}
-        body = validate(BODY_BY_ROUTE[self._batch.endpoint], fields | forced)
-        body = await body.resolved(self._services.jobs, self._batch.owner)
-        submission = await self._services.intake.prepare(body, self._caller)
+        body = validate(self._runner.dialects.batch_endpoints[self._batch.endpoint], fields | forced)
+        body = await body.resolved(self._runner.jobs, self._batch.owner)
+        submission = await self._runner.intake.prepare(body, self._caller)
         if not named:
             self.implied_model = submission.model
         return submission
+
+
+class Validation:
+    """Checks a whole file before any line of it runs."""
+
+    def __init__(self, translator: LineTranslator, most_lines: int) -> None:
+        self.total = 0
+        self.models: set[str] = set()
+        self.errors: list[BatchError] = []
+        self._translator = translator
+        self._most_lines = most_lines
+        self._line_by_id: dict[bytes, int] = {}
+
+    async def run(self, lines: AsyncIterator[SourceLine]) -> None:
+        try:
+            async for line in lines:
+                if self.total == self._most_lines:
+                    message = f"The file has more than the limit of {self._most_lines} lines. Split it."
+                    return self._note("too_many_lines", message, line.number)
+                self.total += 1
+                await self._check(line)
+                if len(self.errors) == _MOST_ERRORS:
+                    return None
+        except UnreadableText as error:
+            return self._note("invalid_file", str(error), error.line)
+        if not self.total:
+            self._note("empty_file", "The file has only blank lines.")
+        return None
+
+    async def _check(self, source: SourceLine) -> None:
+        try:
+            line = self._translator.parse(source.text)
+            digest = hashlib.blake2b(line.custom_id.encode(), digest_size=16).digest()
+            if (first := self._line_by_id.setdefault(digest, source.number)) != source.number:
+                message = f"custom_id {line.custom_id[:100]!r} is also on line {first}. Give each line its own."
+                raise Refusal("duplicate_custom_id", message, param="custom_id")
+            self.models.add((await self._translator.submission(line)).model)
+        except StoreUnavailable:
+            raise
+        except Refusal as refusal:
+            self._note(refusal.problem.code, refusal.problem.message, source.number, refusal.problem.param)
+
+    def _note(self, code: str, message: str, line: int | None = None, param: str | None = None) -> None:
+        message = f"Line {line}: {message}" if line else message
+        self.errors.append(BatchError(code=code, message=message, param=param, line=line))

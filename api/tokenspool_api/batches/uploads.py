@@ -1,4 +1,4 @@
-"""Reading a file upload as it arrives, with no more of it in memory than a chunk and none of it on disk."""
+"""Reads a file upload as it arrives, with no more of it in memory than a chunk and none of it on disk."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
-from tokenspool_api.json_bodies import validate
+from tokenspool_api.http.bodies import validate
+from tokenspool_api.http.errors import missing
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.store.batches.files import Upload
 
@@ -123,7 +124,7 @@ async def receive_upload(request: Request, upload: Upload, limit: int) -> Upload
         if field_bytes > _FORM_BYTES:
             raise Refusal("invalid_form", "The form's other fields are too large. The file goes in the field `file`.")
     if filename is None:
-        raise Refusal("missing_parameter", "file is required.", param="file")
+        raise missing("file")
     if not upload.size:
         raise Refusal("invalid_value", "The file is empty.", param="file")
     given = {"purpose": fields.get("purpose"), "expires_after": fields.get("expires_after[seconds]")}

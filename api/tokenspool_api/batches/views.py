@@ -1,4 +1,4 @@
-"""Files and batches as their owner sees them, in OpenAI's spelling."""
+"""Files and batches as their owner sees them, in OpenAI's format."""
 
 from collections.abc import AsyncIterator
 from typing import Generic, Literal, Self, TypeVar

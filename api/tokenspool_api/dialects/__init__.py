@@ -1,1 +1,1 @@
-"""Each protocol's bodies and replies: thin translations to the one request model and from the one event model."""
+"""One folder for each protocol. It translates to the one request model and from the one event model."""

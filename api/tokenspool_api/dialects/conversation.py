@@ -1,19 +1,70 @@
-"""What chat and response bodies share: tools, and the variables of the chat template."""
+"""What the bodies of conversations share: a message's content, tools, and the variables of the chat template."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from tokenspool_api.dialects.body import Body, Items, unsupported
-from tokenspool_api.dialects.content import missing
 from tokenspool_api.dialects.formats import ANY_OBJECT, Schema, check_enforceable
-from tokenspool_api.dialects.sampling import SamplingBody
+from tokenspool_api.dialects.sampling import REFUSED_IN_SAMPLING, SamplingBody
+from tokenspool_api.http.bodies import Body, Items, Unsupported, unsupported
+from tokenspool_api.http.errors import missing
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import GenerateRequest, Grammar, Message, Tool
 from tokenspool_shared.settings.limits import LimitSettings
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+REFUSED_IN_CONVERSATION: Unsupported = {
+    **REFUSED_IN_SAMPLING,
+    "add_generation_prompt": (True,),
+    "add_special_tokens": (False,),
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "documents": ([],),
+    "echo": (False,),
+    "include_reasoning": (True,),
+    "mm_processor_kwargs": ({},),
+    "suffix": ("",),
+    "thinking_token_budget": (),
+    "tool_prompt": (),
+}
+
+_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
+
+
+class Part(Body):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+Content = str | Items[str | Part]
+
+
+def text_of(content: Content | None, param: str) -> str:
+    """A message's text, with its parts joined by line breaks."""
+    if content is None:
+        raise missing(param)
+    if isinstance(content, str):
+        return content
+    return "\n".join(_part_text(part, f"{param}[{index}]") for index, part in enumerate(content))
+
+
+def _part_text(part: str | Part, param: str) -> str:
+    if isinstance(part, str):
+        return part
+    field = "refusal" if part.type == "refusal" else "text"
+    if field == "text" and part.type not in _TEXT_TYPES:
+        message = f"`{param}` has the type {part.type[:80]!r}, but only text can be served. Leave that part out."
+        raise Refusal("unsupported_content", message, param=param)
+    return required(part.refusal if field == "refusal" else part.text, f"{param}.{field}")
+
+
+def required(value: str | None, param: str) -> str:
+    if value is None:
+        raise missing(param)
+    return value
 
 
 class Function(Body):
@@ -38,7 +89,7 @@ class ToolSpec(Body):
     function: Function | None = None
 
     @classmethod
-    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if "strict" in fields and isinstance(fields.get("function"), dict):
             return fields | {"function": {"strict": fields["strict"]} | fields["function"]}
         return {"function": fields} | fields if "name" in fields else fields
@@ -58,9 +109,9 @@ class ToolChoice(ToolSpec):
     tools: Items[ToolSpec] | None = None
 
     @classmethod
-    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
         nested = fields.get("allowed_tools")
-        return super().respell(fields | nested if isinstance(nested, dict) else fields)
+        return super().normalize(fields | nested if isinstance(nested, dict) else fields)
 
     def names(self) -> list[str]:
         if self.type != "allowed_tools":

@@ -1,4 +1,4 @@
-"""Every spelling of structured output, and checking a grammar before its job is accepted."""
+"""Every way to ask for structured output, and checking a grammar before its job is accepted."""
 
 import asyncio
 from hashlib import sha256
@@ -7,7 +7,7 @@ from typing import Any, Literal
 import orjson
 from pydantic import Field
 
-from tokenspool_api.dialects.body import Body, Items
+from tokenspool_api.http.bodies import Body, Items
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.grammars import check_grammar
 from tokenspool_shared.requests import Grammar

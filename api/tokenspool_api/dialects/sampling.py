@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from tokenspool_api.dialects.body import Body, Items, JobBody, check_limit
 from tokenspool_api.dialects.formats import Format, Schema, StructuredOutputs, check_enforceable, grammars_among
+from tokenspool_api.http.bodies import Body, Items, Unsupported, check_limit
+from tokenspool_api.jobs.dialect import JobBody
 from tokenspool_shared.conflicts import check_conflicts
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import NEUTRAL_ENGINE_SAMPLING, GenerateRequest, Grammar, Sampling
@@ -19,6 +20,35 @@ StopStrings = Items[Annotated[str, Field(min_length=1)]]
 
 _SAMPLING_FIELDS = frozenset(Sampling.model_fields) - {"max_tokens", "logit_bias"}
 _PRIORITY_BY_TIER = {"flex": "batch", "priority": "high", "fast": "high", "ultrafast": "high"}
+# Parameters that other servers know and Tokenspool cannot honour.
+REFUSED_IN_SAMPLING: Unsupported = {
+    # OpenAI
+    "moderation": (),
+    "prompt_cache_retention": ("in_memory", "in-memory"),
+    # vLLM
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "cache_salt": (),
+    "guided_grammar": (),
+    "guided_whitespace_pattern": (),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "min_tokens": (0,),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
+    "stop_token_ids": ([],),
+    "structural_tag": (),
+    "use_beam_search": (False,),
+    # llama.cpp
+    "grammar": ("",),
+    "lora": ([],),
+    "samplers": (),
+}
 
 
 def seed_or_random(seed: int | None) -> int:
@@ -70,7 +100,7 @@ class SamplingBody(JobBody):
     stream_options: StreamOptions = StreamOptions()
 
     @classmethod
-    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if names := fields.keys() & NEUTRAL_ENGINE_SAMPLING.keys():
             nested = fields.get("engine_sampling", {})
             if isinstance(nested, dict):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import get_args
 
@@ -44,20 +45,17 @@ _GPU_GAUGES = (
 )
 
 Samples = Mapping[tuple[str, ...], float]
+_Family = GaugeMetricFamily | CounterMetricFamily
 
 
-def _gauge(name: str, help_: str, labels: Sequence[str], samples: Samples) -> Metric:
-    family = GaugeMetricFamily(f"tokenspool_{name}", help_, labels=labels)
+def _family(kind: type[_Family], name: str, help_: str, labels: Sequence[str], samples: Samples) -> Metric:
+    family = kind(f"tokenspool_{name}", help_, labels=labels)
     for values, value in samples.items():
         family.add_metric(values, value)
     return family
 
 
-def _counter(name: str, help_: str, labels: Sequence[str], samples: Samples) -> Metric:
-    family = CounterMetricFamily(f"tokenspool_{name}", help_, labels=labels)
-    for values, value in samples.items():
-        family.add_metric(values, value)
-    return family
+_gauge, _counter = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)
 
 
 def _histogram(

@@ -1,4 +1,4 @@
-"""This process's HTTP requests, counted in memory and added to the totals in lots."""
+"""This process's HTTP requests, counted in memory and added to the fleet's totals from time to time."""
 
 import asyncio
 import logging
@@ -10,10 +10,11 @@ from collections.abc import Iterable
 from starlette.routing import BaseRoute, Match, Route
 from starlette.types import Scope
 
-from tokenspool_api.callers import NOBODY
+from tokenspool_api.http.gate import NOBODY
 from tokenspool_shared.store.fleet.totals import BUCKETS, Field, TotalsStore
 
 logger = logging.getLogger(__name__)
+
 
 _LABELS = (*map(str, BUCKETS), "+Inf")
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
@@ -27,7 +28,7 @@ class RequestCounts:
         self._process = secrets.token_hex(8)
         self._routes: list[Route] = []
         self._counts: dict[Field, float] = defaultdict(float)
-        self._lot = 0
+        self._sequence = 0
         self._unconfirmed: dict[Field, float] = {}
         self._flushing = asyncio.Lock()
 
@@ -49,15 +50,15 @@ class RequestCounts:
             logger.debug("Request answered", extra=fields | ({"job_id": job_id} if job_id else {}))
 
     async def flush(self) -> bool:
-        """A lot whose fate is unknown is sent again under its number, before the next one."""
+        """Add the counts to the totals. Any that may not have arrived are first sent again, under their old number."""
         async with self._flushing:
             await self._send()
             if self._counts:
-                self._lot, self._unconfirmed, self._counts = self._lot + 1, self._counts, defaultdict(float)
+                self._sequence, self._unconfirmed, self._counts = self._sequence + 1, self._counts, defaultdict(float)
                 await self._send()
         return False
 
     async def _send(self) -> None:
         if self._unconfirmed:
-            await self._store.add_requests(self._process, self._lot, self._unconfirmed)
+            await self._store.add_requests(self._process, self._sequence, self._unconfirmed)
             self._unconfirmed = {}

@@ -1,1 +1,1 @@
-"""Changing a running fleet: stored configs, commands to workers and rolling reloads."""
+"""Seeing and changing a running fleet: stored configs, commands to workers and rolling reloads."""

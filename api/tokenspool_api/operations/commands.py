@@ -1,4 +1,4 @@
-"""Telling one worker to do something, and waiting until it has."""
+"""Sends one worker a command, and waits until it has been carried out."""
 
 import asyncio
 from contextlib import suppress
@@ -34,7 +34,7 @@ async def send(fleet: FleetStore, worker: WorkerReport, command: Command) -> Non
 
 
 async def outcome(fleet: FleetStore, worker: WorkerReport, command: Command) -> WorkerReport:
-    """The worker's report once it has obeyed."""
+    """The worker's report once it has carried out the command."""
     first: WorkerReport | None = None
     while True:
         with suppress(StoreUnavailable):
@@ -45,7 +45,7 @@ async def outcome(fleet: FleetStore, worker: WorkerReport, command: Command) -> 
             ours = result if result and result.id == command.id else None
             if ours and ours.error:
                 raise Refusal("load_failed", f"{load_failure(report)} It serves {report.model!r}.", status=422)
-            # A later command may have been obeyed since the last look, and its result is then the only one left.
+            # A later command may have run since the last look, and its result is then the only one left.
             if ours or result != first.last_command:
                 return report
         await asyncio.sleep(POLL_S)

@@ -7,8 +7,8 @@ from typing import Any
 import orjson
 from pydantic import BaseModel, ValidationError, create_model
 
-from tokenspool_api.errors import invalid
-from tokenspool_api.operations.bodies import check_names
+from tokenspool_api.http.bodies import check_names
+from tokenspool_api.http.errors import invalid
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.models import LIVE_OPTIONS, ModelConfig, ModelInfo
 from tokenspool_shared.requests import Sampling

@@ -15,6 +15,7 @@ from tokenspool_shared.workers import Command, WorkerReport
 
 logger = logging.getLogger(__name__)
 
+
 POLL_S = 0.1
 
 
@@ -80,7 +81,7 @@ class Reloads:
             logger.log(level, "Reload %s", new.status, extra={"model": model, "error": new.error})
 
     async def _step(self, model: str, reload: Reload) -> Reload:
-        """Safe to repeat: a command's id follows from the state, and a worker obeys an id once."""
+        """Safe to repeat: a command's id follows from the state, and a worker runs an id once."""
         worker_id = reload.pending[0]
         worker = await self._fleet.worker(worker_id)
         if reload.previous is None:

@@ -1,10 +1,15 @@
-"""Which addresses a webhook may dial. A user chooses the URL, and the API sits inside the operator's network."""
+"""Which URLs a webhook may have. A user chooses the URL, and the API sits inside the operator's network."""
 
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+
+import httpx
+
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.settings.bulk import BulkSettings
 
 Address = IPv4Address | IPv6Address
 Resolver = Callable[[str], Awaitable[Sequence[str]]]
@@ -32,7 +37,7 @@ async def system_resolver(host: str) -> list[str]:
 
 
 def _literal(host: str) -> Address | None:
-    """Includes the older spellings that resolvers accept, such as `127.1` and `0x7f000001`."""
+    """Includes the older notations that resolvers accept, such as `127.1` and `0x7f000001`."""
     try:
         return ip_address(host if ":" in host else socket.inet_aton(host))
     except (ValueError, OSError):
@@ -54,7 +59,7 @@ def _is_public(address: Address) -> bool:
     return address.is_global and not address.is_multicast and not any(address in each for each in _ALSO_PRIVATE)
 
 
-def _plain(host: str) -> str:
+def _normalized(host: str) -> str:
     return host.lower().removesuffix(".")
 
 
@@ -67,22 +72,24 @@ class AddressGuard:
             try:
                 self._networks.append(ip_network(entry, strict=False))
             except ValueError:
-                self._names.add(_plain(entry))
+                self._names.add(_normalized(entry))
 
     def check(self, host: str) -> None:
         """Raise for a host that is forbidden on its face, with no lookup."""
-        if _plain(host).split(".")[-1] == "localhost":
+        if _normalized(host).split(".")[-1] == "localhost":
             self._permitted(host, [IPv4Address("127.0.0.1"), IPv6Address("::1")])
-        elif address := _literal(_plain(host)):
+        elif address := _literal(_normalized(host)):
             self._permitted(host, [address])
 
     async def addresses(self, host: str) -> list[Address]:
         """What to dial for a host. Dialling the name would look it up again, and the answer could differ."""
-        literal = _literal(_plain(host))
+        literal = _literal(_normalized(host))
         return self._permitted(host, [literal] if literal else [*map(ip_address, await self._resolver(host))])
 
     def _permitted(self, host: str, addresses: Sequence[Address]) -> list[Address]:
-        permitted = [each for each in dict.fromkeys(addresses) if _plain(host) in self._names or self._permits(each)]
+        permitted = [
+            each for each in dict.fromkeys(addresses) if _normalized(host) in self._names or self._permits(each)
+        ]
         if not permitted:
             raise ForbiddenAddress
         return permitted
@@ -90,3 +97,27 @@ class AddressGuard:
     def _permits(self, address: Address) -> bool:
         address = _destination(address)
         return _is_public(address) or any(address in network for network in self._networks)
+
+
+def _host_of(url: str) -> str | None:
+    try:
+        parsed = httpx.URL(url)
+        host = parsed.raw_host.decode("ascii")
+        host.encode("idna")
+    except (httpx.InvalidURL, ValueError):
+        return None
+    is_usable = parsed.scheme in ("http", "https") and (parsed.port is None or 0 < parsed.port < 2**16)
+    return host if is_usable and "%" not in host else None
+
+
+def check_webhook(url: str, settings: BulkSettings) -> None:
+    """Refuse what is sure to fail. What a name resolves to is checked at each delivery.
+
+    The URL may hold a password, so no message repeats it.
+    """
+    if not (host := _host_of(url)):
+        raise Refusal("invalid_value", "webhook must be an http or https URL with a valid host.", param="webhook")
+    try:
+        AddressGuard(settings.webhook_allow).check(host)
+    except ForbiddenAddress as error:
+        raise Refusal("webhook_forbidden", f"webhook: {error}", param="webhook") from None

@@ -1,4 +1,4 @@
-"""One attempt at a webhook."""
+"""Makes one attempt to deliver a webhook."""
 
 import asyncio
 import base64
@@ -66,9 +66,9 @@ class Sender:
             headers["Authorization"] = "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
         *earlier, last = await self._guard.addresses(host)
 
-        async def dial(address: object, patience: float | None) -> int:
+        async def dial(address: object, connect_timeout: float | None) -> int:
             target = url.copy_with(host=str(address), userinfo=b"")
-            extensions = {"sni_hostname": host, "timeout": {"connect": patience}}
+            extensions = {"sni_hostname": host, "timeout": {"connect": connect_timeout}}
             request = httpx.Request("POST", target, headers=headers, content=body, extensions=extensions)
             response = await self._transport.handle_async_request(request)
             await response.aclose()

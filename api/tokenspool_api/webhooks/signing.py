@@ -1,8 +1,12 @@
-"""Standard Webhooks signatures, under a secret of each owner's own."""
+"""Standard Webhooks signatures under each owner's own secret, and the route that gives an owner that secret."""
 
 import base64
 import hmac
 
+from fastapi import APIRouter, Request, Response
+
+from tokenspool_api.http.gate import caller_of
+from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.settings.bulk import BulkSettings
 from tokenspool_shared.store.webhooks.store import WebhookStore
 
@@ -14,10 +18,6 @@ async def owner_key(owner: str, settings: BulkSettings, store: WebhookStore) -> 
     return hmac.digest(root, f"webhook:{owner}".encode(), "sha256")
 
 
-def spell_secret(key: bytes) -> str:
-    return f"whsec_{base64.b64encode(key).decode()}"
-
-
 def signed_headers(key: bytes, message_id: str, timestamp: int, body: bytes) -> dict[str, str]:
     signature = hmac.digest(key, f"{message_id}.{timestamp}.".encode() + body, "sha256")
     return {
@@ -25,3 +25,20 @@ def signed_headers(key: bytes, message_id: str, timestamp: int, body: bytes) -> 
         "webhook-timestamp": str(timestamp),
         "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
     }
+
+
+class WebhookSecret(Frozen):
+    secret: str
+
+
+def router(store: WebhookStore, settings: BulkSettings) -> APIRouter:
+    router = APIRouter(tags=["Webhooks"])
+
+    @router.get("/v1/webhooks/secret")
+    async def get_webhook_secret(request: Request, response: Response) -> WebhookSecret:
+        """Give it to a Standard Webhooks library. Each owner has their own."""
+        key = await owner_key(caller_of(request).owner, settings, store)
+        response.headers["Cache-Control"] = "no-store"
+        return WebhookSecret(secret=f"whsec_{base64.b64encode(key).decode()}")
+
+    return router

@@ -60,7 +60,7 @@ async def test_listing_hosts_turns_the_check_on_beyond_loopback(stack):
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app := create_app(settings))) as http:
         assert (await http.get("http://api/v1/jobs")).status_code == 200
         assert refusal(await http.get("http://other.example/v1/jobs")) == (403, "host_not_allowed")
-    await app.state.services.database.close()
+    await app.state.database.close()
 
 
 def test_an_api_with_keys_answers_to_any_host(stack):

@@ -47,12 +47,12 @@ def hers(api, alice):
     """One of each thing that has an owner, by the name of its path parameter."""
     line = json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": ENDLESS})
     file = ok(api.http.post("/v1/files", data={"purpose": "batch"}, files={"file": ("a.jsonl", line)}, headers=alice))
-    order = {"input_file_id": file["id"], "endpoint": "/v1/completions", "completion_window": "24h"}
+    body = {"input_file_id": file["id"], "endpoint": "/v1/completions", "completion_window": "24h"}
     return {
         "job_id": ok(post_job(api, alice, **ENDLESS))["id"],
         "response_id": ok(api.http.post("/v1/responses", json={"input": "[say:hi]"}, headers=alice))["id"],
         "file_id": file["id"],
-        "batch_id": ok(api.http.post("/v1/batches", json=order, headers=alice))["id"],
+        "batch_id": ok(api.http.post("/v1/batches", json=body, headers=alice))["id"],
     }
 
 
@@ -99,9 +99,9 @@ def test_no_listing_shows_another_owners_things(api, bob, hers, path):
 
 
 def test_a_body_cannot_name_another_owners_things(api, bob, hers):
-    order = {"input_file_id": hers["file_id"], "endpoint": "/v1/completions", "completion_window": "24h"}
+    body = {"input_file_id": hers["file_id"], "endpoint": "/v1/completions", "completion_window": "24h"}
     follow_up = {"input": "more", "previous_response_id": hers["response_id"]}
-    assert api.http.post("/v1/batches", json=order, headers=bob).status_code in (400, 404)
+    assert api.http.post("/v1/batches", json=body, headers=bob).status_code in (400, 404)
     assert api.http.post("/v1/responses", json=follow_up, headers=bob).status_code in (400, 404)
 
 

@@ -16,7 +16,7 @@ def test_completions(batches):
     assert [choice.text for choice in Completion.model_validate(body).choices] == ["a", "b"]
 
 
-def test_a_chat_line_overrides_a_default_limit_in_either_spelling(batches):
+def test_a_chat_line_overrides_a_default_limit_in_either_form(batches):
     chat = {"messages": [{"role": "user", "content": "go"}]}
     requests, defaults = [chat, chat | {"max_tokens": 2}], {"max_completion_tokens": 6}
     answers = bodies(batches, "/v1/chat/completions", requests, defaults=defaults)

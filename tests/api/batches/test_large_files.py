@@ -3,8 +3,7 @@ import time
 from pathlib import Path
 
 from tests.api.batches.batching import COMPLETIONS, jsonl, line
-from tokenspool_api.batches.pacer import Pacer
-from tokenspool_api.batches.source import lines_to_run
+from tokenspool_api.batches.lines import TimeSlices, lines_to_run
 
 MB = 2**20
 
@@ -30,14 +29,14 @@ def test_a_large_file_is_never_whole_in_the_apis_memory(api, batches, tmp_path):
 
 
 async def test_busy_batches_take_turns_with_the_rest_of_the_event_loop():
-    pacer, lines_read, most_in_a_turn = Pacer(), 0, 0
+    slices, lines_read, most_in_a_turn = TimeSlices(), 0, 0
 
     async def pieces():
         yield b"line\n" * 20
 
     async def read():
         nonlocal lines_read
-        async for _ in lines_to_run(pieces(), 0, b"", 100, pacer):
+        async for _ in lines_to_run(pieces(), 0, b"", 100, slices):
             time.sleep(0.002)  # noqa: ASYNC251
             lines_read += 1
 

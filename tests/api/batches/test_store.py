@@ -48,7 +48,7 @@ async def test_a_repeated_step_counts_once(store):
     assert await counts(store, batch) == (1, 1)
 
 
-async def test_a_driver_that_lost_its_lease_changes_nothing(store):
+async def test_a_coordinator_that_lost_its_lease_changes_nothing(store):
     old = await started(store, lease=0)
     new = await started(store)
     assert await store.step(old, one_answer_and_one_job(old, 1), ["model"], 1) is None

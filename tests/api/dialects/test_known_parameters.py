@@ -10,13 +10,13 @@ from openai.types.chat import completion_create_params as chat
 from openai.types.responses import FunctionToolParam, ResponseTextConfigParam
 from openai.types.responses import response_create_params as response
 
-from tokenspool_api.dialects.chat import ChatBody
-from tokenspool_api.dialects.completions import CompletionBody
 from tokenspool_api.dialects.conversation import Function
-from tokenspool_api.dialects.embeddings import EmbeddingBody
+from tokenspool_api.dialects.openai.chat import ChatBody
+from tokenspool_api.dialects.openai.completions import CompletionBody
+from tokenspool_api.dialects.openai.embeddings import EmbeddingBody
 from tokenspool_api.dialects.responses.body import ReasoningOptions, ResponseBody, TextOptions
 from tokenspool_api.dialects.sampling import StreamOptions
-from tokenspool_api.dialects.tgi import TgiParameters
+from tokenspool_api.dialects.tgi.body import TgiParameters
 
 MANUAL = (Path(__file__).parents[3] / "docs/api.md").read_text()
 WITHOUT_EFFECT = MANUAL.partition("### Accepted without effect")[2].partition("\n## ")[0]

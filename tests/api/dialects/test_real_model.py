@@ -67,7 +67,7 @@ def test_parse_gives_a_pydantic_model_on_both_routes(client):
         ({"response_format": {"type": "json_object"}, "max_tokens": 3}, r"\{.*"),
     ],
 )
-def test_each_spelling_of_a_grammar_is_enforced(client, option, pattern):
+def test_each_form_of_a_grammar_is_enforced(client, option, pattern):
     assert re.fullmatch(pattern, chat(client, "Say hello.", extra_body=option).choices[0].message.content)
 
 

@@ -6,7 +6,7 @@ from tests.api.dialects.clients import WEATHER_TOOL, user
 
 CHAT, COMPLETION, RESPONSE = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 EMBEDDING, RERANK = "/v1/embeddings", "/v1/rerank"
-PLAIN = {
+MINIMAL = {
     CHAT: {"messages": user("hi"), "max_tokens": 2},
     COMPLETION: {"prompt": "hi"},
     RESPONSE: {"input": "hi", "max_output_tokens": 2},
@@ -132,15 +132,15 @@ def refusal(api, route, body):
 
 @pytest.mark.parametrize(("route", "change", "code", "param"), AT_THE_DOOR)
 def test_a_route_and_the_job_route_refuse_alike(scripted, route, change, code, param):
-    error = refusal(scripted, route, PLAIN[route] | change)
+    error = refusal(scripted, route, MINIMAL[route] | change)
     assert (error["code"], error["param"]) == (code, param), error
     assert param in error["message"]
-    assert refusal(scripted, "/v1/jobs", PLAIN[route] | change) == error
+    assert refusal(scripted, "/v1/jobs", MINIMAL[route] | change) == error
 
 
 @pytest.mark.parametrize(("route", "change", "code", "param"), ON_THE_ROUTE)
 def test_a_route_refuses_by_name(scripted, route, change, code, param):
-    error = refusal(scripted, route, PLAIN[route] | change)
+    error = refusal(scripted, route, MINIMAL[route] | change)
     assert (error["code"], error["param"]) == (code, param), error
 
 
@@ -154,11 +154,11 @@ def test_a_route_refuses_by_name(scripted, route, change, code, param):
     ],
 )
 def test_the_message_says_what_is_wrong(scripted, change, words):
-    assert words in refusal(scripted, CHAT, PLAIN[CHAT] | change)["message"]
+    assert words in refusal(scripted, CHAT, MINIMAL[CHAT] | change)["message"]
 
 
 def test_every_protocol_is_in_the_openapi_document(scripted):
     document = scripted.http.get("/openapi.json").raise_for_status().json()
-    for route in (*PLAIN, "/generate"):
+    for route in (*MINIMAL, "/generate"):
         content = document["paths"][route]["post"]["requestBody"]["content"]["application/json"]
         assert content["schema"]["$ref"].rpartition("/")[2] in document["components"]["schemas"]

@@ -4,10 +4,10 @@ import pytest
 
 from tests.api.dialects.clients import user
 from tests.support.stack import parse_events
-from tokenspool_api.dialects.chat import ChatBody
-from tokenspool_api.dialects.completions import CompletionBody
+from tokenspool_api.dialects.openai.chat import ChatBody
+from tokenspool_api.dialects.openai.completions import CompletionBody
 from tokenspool_api.dialects.responses.body import ResponseBody
-from tokenspool_api.dialects.tgi_reply import TgiStream
+from tokenspool_api.dialects.tgi.reply import TgiStream
 from tokenspool_shared.requests import Sampling
 from tokenspool_shared.settings.limits import LimitSettings
 
@@ -31,7 +31,7 @@ async def test_every_sampling_option_is_passed_on(kind, body):
     assert None not in dict(sampling).values()
 
 
-async def test_the_hubs_spellings_of_a_tool_and_a_call_lose_nothing():
+async def test_the_hubs_forms_of_a_tool_and_a_call_lose_nothing():
     schema, arguments = {"type": "object", "properties": {"city": {}}}, {"city": "Oslo"}
     called = {"role": "assistant", "tool_calls": [{"function": {"name": "go", "parameters": arguments}}]}
     request = await request_of(ChatBody, messages=[called], tools=[{"function": {"name": "go", "arguments": schema}}])

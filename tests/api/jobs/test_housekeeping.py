@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tokenspool_api.housekeeping import Housekeeping
+from tokenspool_api.jobs.housekeeping import Housekeeping
 
 
 @pytest.mark.parametrize("ending", [RuntimeError, asyncio.CancelledError])

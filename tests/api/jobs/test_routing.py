@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.fleet import ADMIN_KEY, ENDLESS, Scrape, workers
 from tests.worker.engines.conformance.tiny_model import write_tiny_model
-from tokenspool_api.routing import prefix_digests
+from tokenspool_api.jobs.intake import prefix_digests
 from tokenspool_shared.requests import GenerateRequest
 
 PREFIX = "A long document that several questions are about. " * 8

@@ -1,25 +1,43 @@
-"""The body that creates a response."""
+"""The body that creates a response, and its input items as messages."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, Field, PrivateAttr
 
-from tokenspool_api.dialects.body import Body, Items
-from tokenspool_api.dialects.content import missing, required
-from tokenspool_api.dialects.conversation import ConversationBody, Effort
+from tokenspool_api.dialects.conversation import (
+    REFUSED_IN_CONVERSATION,
+    Content,
+    ConversationBody,
+    Effort,
+    required,
+    text_of,
+)
 from tokenspool_api.dialects.formats import ANY_OBJECT, Format
-from tokenspool_api.dialects.refused import REFUSED_IN_RESPONSE
-from tokenspool_api.dialects.responses.inputs import InputItem, as_messages
-from tokenspool_api.dialects.responses.reply import read_output
-from tokenspool_api.dialects.responses.stored import DIALECT, read_response, response_not_found
+from tokenspool_api.dialects.responses.reply import DIALECT_NAME, read_output, read_response, response_not_found
 from tokenspool_api.dialects.sampling import Alternatives, Count
+from tokenspool_api.http.bodies import Body, Items, Unsupported
+from tokenspool_api.http.errors import missing
 from tokenspool_shared.errors import Refusal
-from tokenspool_shared.outputs import Generated
+from tokenspool_shared.outputs import Generated, ToolCall
 from tokenspool_shared.requests import GenerateRequest, Grammar, Message
 from tokenspool_shared.settings.limits import LimitSettings
 from tokenspool_shared.store.jobs.store import JobStore
 
 LOGPROBS = "message.output_text.logprobs"
+
+_REFUSED: Unsupported = {
+    **REFUSED_IN_CONVERSATION,
+    "access_programs": ({},),
+    "background_options": ({},),
+    "best_of": (1,),
+    "context_management": ([],),
+    "conversation": (),
+    "image": ({}, {"context_compression": "auto"}, {"context_compression": "disabled"}),
+    "n": (1,),
+    "prompt": (),
+    "storage_routing": ({},),
+}
 _ECHOED = {
     "background",
     "instructions",
@@ -34,6 +52,64 @@ _ECHOED = {
     "truncation",
     "user",
 }
+
+
+class InputItem(Body):
+    """A `message`, `reasoning`, `function_call`, `function_call_output` or `item_reference`."""
+
+    type: str = "message"
+    id: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Content | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: Content | None = None
+
+    @classmethod
+    def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields | {"type": "item_reference"} if fields.keys() == {"id"} else fields
+
+    def translate(self, param: str) -> Message:
+        match self.type:
+            case "message":
+                role = "system" if self.role == "developer" else required(self.role, f"{param}.role")
+                return Message(role=role, content=text_of(self.content, f"{param}.content"))
+            case "reasoning":
+                return Message(role="assistant", reasoning=text_of(self.content or "", f"{param}.content") or None)
+            case "function_call":
+                call = ToolCall(
+                    id=required(self.call_id, f"{param}.call_id"),
+                    name=required(self.name, f"{param}.name"),
+                    arguments=required(self.arguments, f"{param}.arguments"),
+                )
+                return Message(role="assistant", tool_calls=[call])
+            case "function_call_output":
+                call_id = required(self.call_id, f"{param}.call_id")
+                return Message(role="tool", content=text_of(self.output, f"{param}.output"), tool_call_id=call_id)
+        message = f"`{param}` has the type {self.type[:80]!r}, but only text and function calls can be served."
+        raise Refusal("unsupported_content", message, param=param)
+
+
+def as_messages(items: Iterable[InputItem]) -> list[Message]:
+    """The reasoning, text and calls of one turn are separate items, but one message."""
+    turns: list[list[Message]] = []
+    for index, item in enumerate(items):
+        message = item.translate(f"input[{index}]")
+        if turns and turns[-1][-1].role == message.role == "assistant" and item.type != "reasoning":
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [turn[0] if len(turn) == 1 else _joined(turn) for turn in turns]
+
+
+def _joined(turn: list[Message]) -> Message:
+    return Message(
+        role="assistant",
+        content="\n".join(part.content for part in turn if part.content),
+        reasoning=turn[0].reasoning,
+        tool_calls=[call for part in turn for call in part.tool_calls or ()] or None,
+    )
 
 
 class TextOptions(Body):
@@ -59,8 +135,8 @@ class ReasoningOptions(Body):
 
 
 class ResponseBody(ConversationBody):
-    dialect = DIALECT
-    refused = REFUSED_IN_RESPONSE
+    dialect = DIALECT_NAME
+    refused = _REFUSED
 
     input: str | Items[InputItem] | None = None
     instructions: str | None = Field(None, description="A system message that later responses do not inherit.")
@@ -78,10 +154,10 @@ class ResponseBody(ConversationBody):
     _history: list[Message] | None = PrivateAttr(None)
 
     @classmethod
-    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if fields.get("truncation") == "auto":
             fields.setdefault("truncate", {})
-        return super().respell(fields)
+        return super().normalize(fields)
 
     async def resolved(self, jobs: JobStore, owner: str | None) -> Self:
         body = self.model_copy()
@@ -118,7 +194,7 @@ class ResponseBody(ConversationBody):
         }
 
     def _text_format(self) -> dict[str, Any]:
-        """In the Responses API's own spelling, which has none for a regex."""
+        """In the Responses API's own form, which cannot express a regex."""
         given = self.text.format
         grammar = given.grammar("text.format")
         if grammar is None or grammar.json_schema is None:

@@ -1,0 +1,65 @@
+"""The stream of chunks that chat completions and completions share."""
+
+from abc import ABC, abstractmethod
+
+import orjson
+
+from tokenspool_api.dialects.replies import accounts, heading
+from tokenspool_api.dialects.sampling import StreamOptions
+from tokenspool_api.http.errors import error_json
+from tokenspool_api.http.sse import frame
+from tokenspool_api.jobs.dialect import Json
+from tokenspool_shared.errors import Problem
+from tokenspool_shared.store.jobs.records import JobRecord
+
+
+def finish_reason(reason: str) -> str:
+    return "stop" if reason == "stop_string" else reason
+
+
+class ChunkStream(ABC):
+    """Chunks that hold one choice each. The last choice's ending waits for the job's, and carries the timings."""
+
+    def __init__(self, record: JobRecord, kind: str, choices: int, options: StreamOptions) -> None:
+        self._heading = heading(record, kind) | ({"usage": None} if options.include_usage else {})
+        # Up to a choice's index: a token with only text is written without building any dict.
+        self._start = orjson.dumps(self._heading)[:-1] + b',"choices":[{"index":'
+        self._include_usage = options.include_usage
+        self._unfinished = choices
+        self._last: Json = {}
+
+    @abstractmethod
+    def _gain(self, event: Json) -> bytes:
+        """The chunk for what a choice gained, if it gained anything."""
+
+    @abstractmethod
+    def _ending(self, reason: str) -> Json:
+        """The fields of a choice's last chunk."""
+
+    def _chunk(self, index: int, fields: Json) -> bytes:
+        choice = {"index": index, "logprobs": None, "finish_reason": None} | fields
+        return frame(orjson.dumps(self._heading | {"choices": [choice]}))
+
+    def opening(self) -> bytes:
+        return b""
+
+    def token(self, event: Json) -> bytes:
+        gain = self._gain(event)
+        if "finish_reason" not in event:
+            return gain
+        ending = self._ending(event["finish_reason"])
+        self._unfinished -= 1
+        if self._unfinished:
+            return gain + self._chunk(event["index"], ending)
+        self._last = {"index": event["index"], "logprobs": None} | ending
+        return gain
+
+    def closing(self, record: JobRecord) -> bytes:
+        totals = accounts(record)
+        chunks = [self._heading | {"choices": [self._last], "timings": totals["timings"]}]
+        if self._include_usage:
+            chunks.append(self._heading | {"choices": []} | totals)
+        return b"".join(frame(orjson.dumps(chunk)) for chunk in chunks) + frame(b"[DONE]")
+
+    def failure(self, problem: Problem) -> bytes:
+        return frame(error_json(problem))

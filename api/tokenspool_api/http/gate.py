@@ -1,0 +1,116 @@
+"""The one layer around every route: it identifies and admits a request, and counts it when its headers go out."""
+
+import re
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenspool_api.http.errors import CLIENT_LEFT, ErrorResponses
+from tokenspool_api.http.sse import come_back_later
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.requests import Priority
+from tokenspool_shared.store.database import StoreUnavailable
+
+Headers = Mapping[bytes, bytes]
+
+_STREAM = re.compile(r"/v1/jobs/[^/]+/stream")
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """What a caller makes belongs to `owner`. The admin sees what every owner made."""
+
+    owner: str
+    admin: bool = False
+    max_priority: Priority = "high"
+    max_queued: int | None = None
+    requests_per_minute: int | None = None
+
+    @property
+    def scope(self) -> str | None:
+        return None if self.admin else self.owner
+
+
+ANONYMOUS = Caller("default")
+ADMIN = Caller("admin", admin=True)
+# The caller of a route that needs no key. No owner can have this name, so it owns nothing.
+NOBODY = Caller("(nobody)", max_queued=0)
+
+
+def caller_of(request: HTTPConnection) -> Caller:
+    caller: Caller = request.scope.get("tokenspool.caller", NOBODY)
+    return caller
+
+
+def is_job_stream(scope: Scope) -> bool:
+    return scope["method"] == "GET" and _STREAM.fullmatch(scope["path"]) is not None
+
+
+class Rules(Protocol):
+    """Who may come in. Both methods refuse by raising."""
+
+    def cors_headers(self, headers: Headers) -> list[tuple[bytes, bytes]]: ...
+
+    async def admit(self, scope: Scope, headers: Headers) -> Caller: ...
+
+
+def _preflight(headers: Headers) -> Response:
+    allowed = {
+        "Access-Control-Allow-Methods": "GET, POST, PUT, PATCH, DELETE",
+        "Access-Control-Allow-Headers": headers.get(b"access-control-request-headers", b"").decode("latin-1"),
+        "Access-Control-Max-Age": "600",
+    }
+    return Response(status_code=204, headers=allowed)
+
+
+class Gate:
+    def __init__(
+        self, app: ASGIApp, rules: Rules, count: Callable[[Scope, int, float], None], errors: ErrorResponses
+    ) -> None:
+        self._app = app
+        self._rules = rules
+        self._count = count
+        self._errors = errors
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        began, answered = time.perf_counter(), False
+        cors: list[tuple[bytes, bytes]] = []
+
+        # Not a coroutine, so that a streamed chunk pays for one comparison.
+        def send_counted(message: Message) -> Awaitable[None]:
+            nonlocal answered
+            if not answered:
+                answered = True
+                self._count(scope, message["status"], time.perf_counter() - began)
+                if cors:
+                    message = {**message, "headers": [*message.get("headers", ()), *cors]}
+            return send(message)
+
+        app, headers = self._app, dict(scope["headers"])
+        try:
+            cors = self._rules.cors_headers(headers)
+            if cors and scope["method"] == "OPTIONS":
+                app = _preflight(headers)
+            else:
+                scope["tokenspool.caller"] = await self._rules.admit(scope, headers)
+        except Refusal as refusal:
+            app = self._refused(scope, refusal)
+        await app(scope, receive, send_counted)
+        if not answered:
+            await Response(status_code=CLIENT_LEFT)(scope, receive, send_counted)
+        return None
+
+    def _refused(self, scope: Scope, refusal: Refusal) -> Response:
+        if isinstance(refusal, StoreUnavailable) and is_job_stream(scope):
+            return come_back_later()
+        challenge = {"WWW-Authenticate": "Bearer"} if refusal.problem.status == 401 else None
+        return self._errors.response(scope, refusal, challenge)

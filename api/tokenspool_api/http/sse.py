@@ -1,0 +1,81 @@
+"""Server-sent events, and noticing that a client has left."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+
+from fastapi import Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+RECONNECT = b"retry: 500\n\n"
+
+COMMENT = b": keep-alive\n\n"
+_SEPARATORS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+
+
+def escape_separators(data: bytes) -> bytes:
+    """JSON may hold Unicode's line separators raw, but some readers split lines at them."""
+    for separator, escape in _SEPARATORS.items():
+        data = data.replace(separator, escape)
+    return data
+
+
+def frame(data: bytes, event: str | None = None, event_id: int | None = None) -> bytes:
+    """One event whose data is a line of JSON."""
+    if not data.isascii():
+        data = escape_separators(data)
+    if event is None:
+        return b"data: %b\n\n" % data
+    if not event_id:
+        return b"event: %b\ndata: %b\n\n" % (event.encode(), data)
+    return b"id: %d\nevent: %b\ndata: %b\n\n" % (event_id, event.encode(), data)
+
+
+@asynccontextmanager
+async def while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Interrupt the block with `ClientDisconnect` when the client leaves."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        scope.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as scope:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if scope.expired():
+            raise ClientDisconnect from None
+        raise
+
+
+class EventStream(Response):
+    """The headers wait for the first chunk, which may be empty, so an error before it still gets its own status."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, chunks: AsyncGenerator[bytes], headers: Mapping[str, str] | None = None) -> None:
+        self.status_code = 200
+        self.background = None
+        self._chunks = chunks
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **(headers or {})})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            async with aclosing(self._chunks) as chunks, while_connected(receive):
+                first = await anext(chunks, b"")
+                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+                await send({"type": "http.response.body", "body": first, "more_body": True})
+                async for chunk in chunks:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                await send({"type": "http.response.body", "body": b""})
+
+
+def come_back_later() -> Response:
+    """A stream's reply while Redis is away. Any error status would stop a browser's EventSource for good."""
+    return Response(RECONNECT, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})

@@ -1,0 +1,98 @@
+"""Finds the model that a request means."""
+
+import asyncio
+import random
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.models import Alias
+from tokenspool_shared.requests import Kind, wrong_kind
+from tokenspool_shared.settings.api import ApiSettings
+from tokenspool_shared.store.database import AsyncDatabase
+from tokenspool_shared.store.fleet.store import FleetStore, KnownModel
+
+_FRESH_S = 0.5
+
+
+class Catalog:
+    """Answers from a copy a moment old, but never refuses without looking again.
+
+    An alias hides a model of the same name from requests. An alias's own entries always mean models.
+    """
+
+    def __init__(self, database: AsyncDatabase, settings: ApiSettings) -> None:
+        self._fleet = FleetStore(database)
+        self._settings = settings
+        self._models: dict[str, KnownModel] = {}
+        self.aliases: Mapping[str, Alias] = {}
+        self._read_at = float("-inf")
+
+    async def models(self) -> list[KnownModel]:
+        """Every known model, read now. `aliases` is read with it."""
+        began = time.monotonic()
+        models, aliases = await self._fleet.models(self._settings.models), await self._fleet.aliases.all()
+        if began >= self._read_at:
+            self._models, self.aliases, self._read_at = {model.name: model for model in models}, aliases, began
+        return models
+
+    async def model(self, name: str) -> KnownModel:
+        """The model of exactly this name, read now."""
+        for model in await self.models():
+            if model.name == name:
+                return model
+        if alias := self.aliases.get(name):
+            message = f"{name!r} is an alias. Name one of its models: {', '.join(alias.models)}."
+            raise Refusal("model_not_found", message, param="model", status=404)
+        raise self.not_found(name)
+
+    async def settle(self) -> None:
+        """Wait until a change that was just stored holds in every API process."""
+        await asyncio.sleep(_FRESH_S + 0.01)
+
+    def is_declared(self, name: str) -> bool:
+        """Whether only the settings make it known. For a served model the store decides, as it may be retired."""
+        model = self._models.get(name)
+        return model is not None and model.info is None
+
+    async def resolve(self, name: str | None, kind: Kind) -> KnownModel:
+        if time.monotonic() - self._read_at < _FRESH_S:
+            with suppress(Refusal):
+                return self._find(name, kind)
+        await self.models()
+        return self._find(name, kind)
+
+    def not_found(self, name: str) -> Refusal:
+        known = ", ".join(other for other in {**self._models, **self.aliases} if other != name) or "none yet"
+        message = f"The model {name[:200]!r} is unknown. Known models: {known}."
+        return Refusal("model_not_found", message, param="model", status=404)
+
+    def _find(self, name: str | None, kind: Kind) -> KnownModel:
+        if not name:
+            return self._implied(kind)
+        model = self._draw(self.aliases[name]) if name in self.aliases else self._models.get(name)
+        if model is None:
+            raise self.not_found(name)
+        if model.info and model.info.kind != kind:
+            raise wrong_kind(name, model.info.kind, kind)
+        return model
+
+    def _draw(self, alias: Alias) -> KnownModel | None:
+        weights = {name: weight for name, weight in alias.models.items() if weight and name in self._models}
+        return self._models[random.choices(list(weights), list(weights.values()))[0]] if weights else None
+
+    def _implied(self, kind: Kind) -> KnownModel:
+        if default := self._settings.default_model:
+            with suppress(Refusal):
+                return self._find(default, kind)
+        able = {name: model for name, model in self._models.items() if not model.info or model.info.kind == kind}
+        if len(able) == 1:
+            return able.popitem()[1]
+        if able:
+            raise Refusal("model_required", f"Name a model, one of: {', '.join(able)}.", param="model")
+        if len(self._models) == 1:
+            return self._find(next(iter(self._models)), kind)
+        known = ", ".join(self._models) or "none yet"
+        message = f"No known model can serve this request. Known models: {known}."
+        raise Refusal("model_not_found", message, param="model", status=404)

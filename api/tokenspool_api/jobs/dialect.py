@@ -1,0 +1,120 @@
+"""What a dialect must provide, and the table of the dialects that this API speaks."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol, Self
+
+from pydantic import Field
+
+from tokenspool_api.http.bodies import Body, validate
+from tokenspool_api.http.errors import ErrorShape
+from tokenspool_shared.errors import Problem, Refusal
+from tokenspool_shared.jobs import Delivery, Job, JobError
+from tokenspool_shared.requests import JobRequest, Priority
+from tokenspool_shared.settings.limits import LimitSettings
+from tokenspool_shared.store.jobs.records import JobRecord
+from tokenspool_shared.store.jobs.store import JobStore
+
+# A reply, a `TokenEvent` or a part of either, as parsed JSON. An event leaves out what is None.
+Json = dict[str, Any]
+
+
+class JobBody(Body):
+    """A body that becomes one job. `dialect` is stored with the job, and selects how its result is rendered."""
+
+    dialect: ClassVar[str]
+
+    model: str | None = Field(None, description="May be left out where there is a default or only one choice.")
+    priority: Priority | None = Field(None, description="`normal` by default.")
+    timeout: float | None = Field(None, gt=0, le=10**9, description="Seconds from submit until the job expires.")
+    webhook: str | None = Field(None, max_length=2048, description="A URL that gets the finished job.")
+    metadata: dict[str, str] = Field({}, description="Returned as given.")
+    background: bool = Field(False, description="Keep the job running if the client of a synchronous route leaves.")
+
+    async def resolved(self, jobs: JobStore, owner: str | None) -> Self:
+        """This body with whatever it names of `owner`'s earlier jobs read in. It comes before `to_request`."""
+        return self
+
+    @abstractmethod
+    async def to_request(self, limits: LimitSettings) -> JobRequest:
+        """Translate, or raise `Refusal`."""
+
+    def options(self) -> dict[str, Any]:
+        """What rendering the result depends on, to be stored with the job."""
+        return {}
+
+
+class Translator(Protocol):
+    """Writes one job's stream in one protocol. Each method gives whole SSE frames, or nothing."""
+
+    def opening(self) -> bytes: ...
+
+    def token(self, event: Json) -> bytes:
+        """`event` has the fields of `TokenEvent` that are not None."""
+
+    def closing(self, record: JobRecord) -> bytes:
+        """The job completed."""
+
+    def failure(self, problem: Problem) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the rest of the API needs of a dialect, apart from its routes."""
+
+    # As in its bodies' `dialect`.
+    name: str
+    # The result of a completed job.
+    render: Callable[[JobRecord], Json]
+    # The bodies that `POST /v1/jobs` takes, by the field that identifies each.
+    job_fields: Mapping[str, type[JobBody]] = field(default_factory=dict)
+    # The bodies that a batch's lines may have, by the batch's endpoint.
+    batch_endpoints: Mapping[str, type[JobBody]] = field(default_factory=dict)
+    errors: ErrorShape | None = None
+
+
+class Dialects:
+    def __init__(self, *dialects: Dialect) -> None:
+        self._renderers = {each.name: each.render for each in dialects}
+        self.job_fields = {name: body for each in dialects for name, body in each.job_fields.items()}
+        self.batch_endpoints = {path: body for each in dialects for path, body in each.batch_endpoints.items()}
+        self.error_shapes = [each.errors for each in dialects if each.errors]
+
+    def job_body(self, value: Mapping[str, Any]) -> JobBody:
+        """The body of a `POST /v1/jobs`."""
+        given = [name for name in self.job_fields if value.get(name) is not None]
+        if len(given) == 1:
+            return validate(self.job_fields[given[0]], value)
+        known = list(self.job_fields)
+        message = f"A job takes exactly one of {', '.join(known)}, and this has {' and '.join(given) or 'none'}."
+        raise Refusal("invalid_value" if given else "missing_parameter", message, param=(given or known[:1])[-1])
+
+    def result(self, record: JobRecord) -> Json:
+        """A completed job's result, in the dialect that it was asked in."""
+        return self._renderers[record.envelope.dialect](record)
+
+    def job_view(self, record: JobRecord) -> Job:
+        """A stored job as its owner sees it."""
+        error, webhook = record.error, record.envelope.webhook
+        return Job(
+            id=record.id,
+            model=record.model,
+            status=record.status,
+            priority=record.priority,
+            created_at=record.created_at,
+            finished_at=record.finished_at,
+            position=record.position,
+            attempt=record.attempt,
+            worker=record.worker,
+            text=record.text,
+            last_event_id=record.last_event_id,
+            result=self.result(record) if record.output else None,
+            error=JobError(code=error.code, message=error.message) if error and record.status != "cancelled" else None,
+            usage=record.usage,
+            timings=record.timings,
+            timeline=record.timeline,
+            webhook=record.delivery or (Delivery(url=webhook) if webhook else None),
+            stream_url=f"/v1/jobs/{record.id}/stream?token={record.token}",
+            metadata=record.envelope.metadata,
+        )

@@ -1,0 +1,138 @@
+"""Turns a request body of any dialect into an accepted job."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterator
+
+import orjson
+
+from tokenspool_api.http.gate import Caller
+from tokenspool_api.jobs.catalog import Catalog
+from tokenspool_api.jobs.dialect import JobBody
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest, Priority
+from tokenspool_shared.settings.api import ApiSettings
+from tokenspool_shared.store.database import AsyncDatabase, StoreFull, StoreUnavailable
+from tokenspool_shared.store.jobs.records import Envelope, JobRecord, Submission
+from tokenspool_shared.store.jobs.store import Admission, JobStore, Verdict
+
+logger = logging.getLogger(__name__)
+
+
+WEBHOOK_OUTBOX = "webhooks"
+
+# A shorter prefix is cheaper to compute again than to route by.
+_SHORTEST_PREFIX = 128
+_MOST_PREFIXES = 6
+
+
+def _parts(request: GenerateRequest) -> Iterator[str]:
+    yield "".join(tool.to_json() for tool in request.tools)
+    for message in request.messages or ():
+        yield f"{message.role}\0{message.content}\0"
+    for prompt in (request.prompts or ())[:1]:
+        yield prompt if isinstance(prompt, str) else " ".join(map(str, prompt))
+
+
+def prefix_digests(request: JobRequest, owner: str, model: str) -> tuple[str, ...]:
+    """Digests of a prompt's beginnings, longest first, by which the store finds the worker that has them cached.
+
+    Cuts fall at the ends of messages, where a next turn goes on, and at doubling lengths.
+    """
+    if not isinstance(request, GenerateRequest):
+        return ()
+    text, ends = bytearray(), []
+    for part in _parts(request):
+        text += part.encode()
+        ends.append(len(text))
+    doublings = [_SHORTEST_PREFIX << power for power in range((len(text) // _SHORTEST_PREFIX).bit_length())]
+    cuts = {cut for cut in (*ends[1:2], *ends[-3:], *doublings[-2:]) if cut >= _SHORTEST_PREFIX}
+    running, start, digests = hashlib.sha256(f"{owner}\0{model}\0".encode()), 0, []
+    for cut in sorted(cuts):
+        running.update(text[start:cut])
+        digests.append(running.hexdigest()[:9])
+        start = cut
+    return tuple(reversed(digests))[:_MOST_PREFIXES]
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _priority(asked: Priority | None, caller: Caller) -> Priority:
+    if asked is None:
+        return max("normal", caller.max_priority, key=PRIORITIES.index)
+    if PRIORITIES.index(asked) < PRIORITIES.index(caller.max_priority):
+        message = f"This key's highest priority is {caller.max_priority!r}, so it cannot ask for {asked!r}."
+        raise Refusal("priority_not_allowed", message, param="priority", status=403)
+    return asked
+
+
+class Intake:
+    def __init__(
+        self, database: AsyncDatabase, catalog: Catalog, settings: ApiSettings, check_webhook: Callable[[str], None]
+    ) -> None:
+        self._database = database
+        self._jobs = JobStore(database)
+        self._catalog = catalog
+        self._settings = settings
+        self.check_webhook = check_webhook
+
+    async def prepare(self, body: JobBody, caller: Caller, idempotency_key: str | None = None) -> Submission:
+        """Check and translate a body, storing nothing."""
+        settings = self._settings
+        request = await body.to_request(settings)
+        model = (await self._catalog.resolve(body.model, request.kind)).name
+        if body.webhook is not None:
+            self.check_webhook(body.webhook)
+        idempotency = digest = None
+        if idempotency_key:
+            idempotency = _digest(f"{caller.owner}\0{idempotency_key}".encode())
+            canonical = orjson.dumps(body.model_dump(mode="json"), option=orjson.OPT_SORT_KEYS)
+            digest = _digest(body.dialect.encode() + canonical)
+        return Submission(
+            model=model,
+            owner=caller.owner,
+            request=request,
+            envelope=Envelope(
+                dialect=body.dialect, options=body.options(), metadata=body.metadata, webhook=body.webhook
+            ),
+            ttl=settings.job_ttl,
+            priority=_priority(body.priority, caller),
+            timeout=body.timeout,
+            idempotency=idempotency,
+            digest=digest,
+            prefixes=prefix_digests(request, caller.owner, model) if settings.cache_routing else (),
+            outbox=WEBHOOK_OUTBOX if body.webhook else None,
+        )
+
+    async def submit(self, body: JobBody, caller: Caller, idempotency_key: str | None = None) -> JobRecord:
+        settings = self._settings
+        submission = await self.prepare(body, caller, idempotency_key)
+        declared = self._catalog.is_declared(submission.model)
+        admission = Admission(settings.max_queued_jobs, settings.max_redis_fill, caller.max_queued, declared)
+        verdict, record = await self._jobs.submit(submission, admission)
+        if record is None:
+            raise self._refusal(verdict, submission.model, caller)
+        if settings.wait_replicas and not await self._database.replicated(settings.wait_replicas, record.id):
+            if verdict == "created":
+                await self._jobs.cancel(record.id, erase=True)
+            message = f"The job did not reach {settings.wait_replicas} Redis replicas, so it was not accepted."
+            raise StoreUnavailable("not_replicated", message)
+        logger.debug("Job accepted", extra={"job_id": record.id})
+        return record
+
+    def _refusal(self, verdict: Verdict, model: str, caller: Caller) -> Refusal:
+        match verdict:
+            case "conflict":
+                message = "This Idempotency-Key was used with another body. Use a new key for a new job."
+                return Refusal("idempotency_conflict", message, status=409)
+            case "unknown_model":
+                return self._catalog.not_found(model)
+            case "queue_full":
+                message = f"The model {model!r} has {self._settings.max_queued_jobs} jobs queued, which is the limit."
+            case "owner_queue_full":
+                message = f"This key's owner has {caller.max_queued} jobs queued, which is the limit."
+            case _:
+                return StoreFull()
+        return Refusal("queue_full", f"{message} Try again later.", status=429, retry_after=5)

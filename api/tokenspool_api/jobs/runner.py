@@ -1,0 +1,113 @@
+"""Runs the job of a route that answers in the same request, and cancels it if the client leaves."""
+
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import orjson
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenspool_api.http.bodies import json_response, read_json, validate
+from tokenspool_api.http.gate import caller_of
+from tokenspool_api.http.sse import COMMENT, EventStream, while_connected
+from tokenspool_api.jobs.dialect import Dialects, JobBody, Translator
+from tokenspool_api.jobs.housekeeping import Housekeeping
+from tokenspool_api.jobs.intake import Intake
+from tokenspool_api.jobs.relay import Relay
+from tokenspool_shared.errors import Problem, Refusal
+from tokenspool_shared.settings.api import ApiSettings
+from tokenspool_shared.store.jobs.records import JobRecord
+from tokenspool_shared.store.jobs.store import JobStore
+
+B = TypeVar("B", bound=JobBody)
+
+_DELETED = Problem(code="cancelled", message="The job was deleted.", status=409)
+
+
+def _completed(record: JobRecord) -> JobRecord:
+    """The record of a job that completed. Any other's failure is raised."""
+    if record.output is None:
+        raise Refusal.of(record.error or _DELETED)
+    return record
+
+
+@dataclass(frozen=True)
+class JobRunner:
+    """All that a dialect's routes need."""
+
+    settings: ApiSettings
+    dialects: Dialects
+    jobs: JobStore
+    intake: Intake
+    relay: Relay
+    housekeeping: Housekeeping
+
+    async def read_body(self, request: Request, kind: type[B], **fixed: Any) -> B:
+        """`fixed` are fields that the route decides."""
+        return validate(kind, await read_json(request, self.settings) | fixed)
+
+    async def submit(self, request: Request, body: JobBody) -> JobRecord:
+        caller = caller_of(request)
+        body = await body.resolved(self.jobs, caller.scope)
+        record = await self.intake.submit(body, caller, request.headers.get("idempotency-key"))
+        request.scope["tokenspool.job_id"] = record.id
+        return record
+
+    async def answer(
+        self, request: Request, body: JobBody, render: Callable[[JobRecord], Any] | None = None
+    ) -> Response:
+        job_id = (await self.submit(request, body)).id
+        with self._cancelled_if_abandoned(job_id, body.background):
+            async with while_connected(request.receive):
+                record = await self.relay.wait(job_id)
+        assert record is not None
+        return json_response((render or self.dialects.result)(_completed(record)), headers={"X-Job-Id": job_id})
+
+    async def answer_streamed(
+        self, request: Request, body: JobBody, translator: Callable[[JobRecord], Translator]
+    ) -> Response:
+        record = await self.submit(request, body)
+        chunks = self._chunks(record.id, translator(record), background=body.background)
+        return EventStream(chunks, {"X-Job-Id": record.id})
+
+    def replay(self, job_id: str, translator: Translator) -> Response:
+        """The stream of a job that was accepted earlier. It opens at once, and leaving it cancels nothing."""
+        chunks = self._chunks(job_id, translator, background=True, opened=True)
+        return EventStream(chunks, {"X-Job-Id": job_id})
+
+    async def _chunks(
+        self, job_id: str, translator: Translator, *, background: bool, opened: bool = False
+    ) -> AsyncGenerator[bytes]:
+        """Unless `opened`, waits for the job's start or a first silence, so that a bad request gets its status."""
+        if opened:
+            yield translator.opening()
+        events = self.relay.follow(job_id, first_silence=self.settings.header_wait)
+        try:
+            with self._cancelled_if_abandoned(job_id, background):
+                async with aclosing(events):
+                    async for entries in events:
+                        if not opened:
+                            if entries and entries[0].type != "started":
+                                continue
+                            opened = True
+                            yield translator.opening()
+                        chunk = b"".join([translator.token(orjson.loads(e.data)) for e in entries if e.type == "token"])
+                        if chunk or not entries:
+                            yield chunk or COMMENT
+                record = await self.relay.final(job_id)
+            yield translator.closing(_completed(record))
+        except Refusal as refusal:
+            if not opened:
+                raise
+            yield translator.failure(refusal.problem)
+
+    @contextmanager
+    def _cancelled_if_abandoned(self, job_id: str, background: bool) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if not background:
+                self.housekeeping.start_task("cancel", lambda: self.jobs.cancel(job_id))
+            raise

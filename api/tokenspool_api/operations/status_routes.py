@@ -1,0 +1,82 @@
+"""The routes that show the models and the workers, and the probes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import APIRouter
+
+from tokenspool_api.jobs.catalog import Catalog
+from tokenspool_api.jobs.relay import Relay
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.models import Alias
+from tokenspool_shared.store.database import AsyncDatabase
+from tokenspool_shared.store.fleet.store import FleetStore, KnownModel
+from tokenspool_shared.workers import WorkerReport
+
+
+def _model_view(model: KnownModel) -> dict[str, Any]:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "tokenspool",
+        "kind": model.info.kind if model.info else None,
+        "max_model_len": model.info.context if model.info else None,
+        "workers": model.workers,
+        "queued": model.queued,
+        "running": model.running,
+    }
+
+
+def _alias_view(name: str, alias: Alias, models: Sequence[KnownModel]) -> dict[str, Any]:
+    """The counts are those of its models together, and the context is the least of theirs."""
+    serving = [model for model in models if alias.models.get(model.name)]
+    info = min((model.info for model in serving if model.info), key=lambda info: info.context, default=None)
+    counts = (sum(getattr(model, count) for model in serving) for count in ("workers", "queued", "running"))
+    return _model_view(KnownModel(name, info, *counts)) | {"alias_of": alias.models}
+
+
+async def _views(catalog: Catalog) -> dict[str, dict[str, Any]]:
+    models = await catalog.models()
+    aliases = {name: _alias_view(name, alias, models) for name, alias in catalog.aliases.items()}
+    return {model.name: _model_view(model) for model in models} | aliases
+
+
+def fleet_router(fleet: FleetStore, catalog: Catalog) -> APIRouter:
+    router = APIRouter(tags=["Operations"])
+
+    @router.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        """Every known model and alias, with how many workers are ready for it."""
+        return {"object": "list", "data": list((await _views(catalog)).values())}
+
+    @router.get("/v1/models/{model:path}")
+    async def get_model(model: str) -> dict[str, Any]:
+        if view := (await _views(catalog)).get(model):
+            return view
+        raise catalog.not_found(model)
+
+    @router.get("/v1/workers")
+    async def list_workers() -> dict[str, list[WorkerReport]]:
+        return {"data": await fleet.workers()}
+
+    return router
+
+
+def probes_router(database: AsyncDatabase, relay: Relay) -> APIRouter:
+    router = APIRouter(tags=["Operations"])
+
+    @router.get("/health")
+    async def health() -> dict[str, str]:
+        """200 while the process runs."""
+        return {"status": "ok"}
+
+    @router.get("/ready")
+    async def ready() -> dict[str, str]:
+        """200 when Redis answers, and 503 when it does not or the process is stopping."""
+        if relay.draining:
+            raise Refusal("server_stopping", "This API process is stopping.", status=503, retry_after=1)
+        await database.command("PING")
+        return {"status": "ok"}
+
+    return router
