@@ -12,7 +12,7 @@ from tokenspool_shared.requests import GenerateRequest, Sampling
 from tokenspool_worker.engines.interface import Logprob, Update
 from tokenspool_worker.text.generation import Generation
 from tokenspool_worker.text.plan import Plan, plan_job
-from tokenspool_worker.text.prompt.chat_template import ChatTemplate
+from tokenspool_worker.text.prompt.templates import ChatTemplate
 
 HELLO = [{"role": "user", "content": "Hello"}]
 INFO = ModelInfo(
@@ -38,7 +38,7 @@ class PieceTokenizer(ByteTokenizer):
         """One token for each piece."""
         return [self._special.get(piece) or self._add(piece) for piece in pieces]
 
-    def spell(self, *pieces):
+    def byte_ids(self, *pieces):
         """One token for each byte, or for each piece that is special."""
         return [each for piece in pieces for each in (self.ids(piece) if piece in self._special else piece.encode())]
 

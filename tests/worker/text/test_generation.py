@@ -30,7 +30,7 @@ def test_held_text_is_sent_when_the_match_breaks_off():
 
 def test_a_stop_string_may_spell_a_special_token():
     job = make_job(PieceTokenizer(["<|user|>", "<|pad|>"]), stop=["<|user|>"])
-    choice = settled(job, job.tokenizer.spell("a", "<|pad|>", "b", "<|user|>", "c"))
+    choice = settled(job, job.tokenizer.byte_ids("a", "<|pad|>", "b", "<|user|>", "c"))
     assert (choice.text, choice.finish_reason) == ("ab", "stop_string")
 
 
@@ -131,7 +131,7 @@ def test_logprobs_spell_partial_characters_and_stay_valid_json():
     entry = generation.feed(Update(sequence.id, [0xF0], [Logprob(-math.inf, [(97, -0.5), (98, -0.7)])]))
     (token,) = TokenEvent.model_validate_json(entry.event.to_json()).logprobs
     assert (token.token, token.bytes, token.logprob) == ("\\xf0", [0xF0], -9999)
-    assert [(rival.token, rival.logprob) for rival in token.top_logprobs] == [("a", -0.5)]
+    assert [(other.token, other.logprob) for other in token.top_logprobs] == [("a", -0.5)]
 
 
 def test_echo_opens_the_first_event_and_is_not_repeated():

@@ -14,7 +14,7 @@ from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.sources import Source
 from tokenspool_worker.engines.interface import Update
-from tokenspool_worker.text.context import Context
+from tokenspool_worker.text.answer import Context
 from tokenspool_worker.text.hub_tokenizer import load_tokenizer
 
 SAMPLE = " Héllo ,  wörld ! 日本語 😀👍🏽\r\n\tdon 't\u2028"

@@ -128,7 +128,7 @@ def test_a_suffix_goes_between_the_models_infill_tokens():
     tokenizer = PieceTokenizer(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>"])
     job = make_job(tokenizer, prompts=["def f("], suffix="): pass")
     assert job.prompt == "<|fim_prefix|>def f(<|fim_suffix|>): pass<|fim_middle|>"
-    assert job.run(tokenizer.spell("x", "<|fim_pad|>", "y"))[1].text == "x"
+    assert job.run(tokenizer.byte_ids("x", "<|fim_pad|>", "y"))[1].text == "x"
 
 
 def test_template_arguments_reach_the_template():

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from tokenspool_shared.outputs import FinishReason
 from tokenspool_shared.requests import Grammar
-from tokenspool_worker.text.context import Context
 from tokenspool_worker.text.output.detokenizer import Detokenizer
 from tokenspool_worker.text.output.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningSplitter
 from tokenspool_worker.text.output.scanner import Scanner
@@ -17,12 +16,49 @@ from tokenspool_worker.text.tools.parser import ToolParser
 
 
 @dataclass(frozen=True, slots=True)
-class Leg:
+class Segment:
     """A stretch of an answer that the engine runs as one sequence. Only a strict tool call divides an answer."""
 
     grammar: Grammar | None
     # Where it begins among the answer's context ids.
     start: int = 0
+
+
+class Context:
+    """What the model reads back as its own answer, where some of what it wrote was withdrawn."""
+
+    def __init__(self, tokenizer: Tokenizer, max_tokens: int) -> None:
+        self.token_ids: list[int] = []
+        self._pieces: list[str] = []
+        self._tokenizer = tokenizer
+        self._max_tokens = max_tokens
+
+    def add(self, token_id: int, text: str) -> None:
+        self.token_ids.append(token_id)
+        self._pieces.append(text)
+
+    def withdraw(self, characters: int) -> None:
+        """Drop the last characters. Where they begin inside a token, the rest of that token is tokenized again."""
+        text = ""
+        while len(text) < characters:
+            self.token_ids.pop()
+            text = self._pieces.pop() + text
+        # A model writes a space as part of the token that follows it, and is not used to seeing one alone.
+        kept = text[:-characters].rstrip(" ")
+        for token_id in self._tokenize(kept)[: self._max_tokens - len(self.token_ids)]:
+            self.add(token_id, "")
+
+    def _tokenize(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, so there the tokens are taken from after a line break."""
+        alone = self._tokenizer.encode(text, add_special_tokens=False) if text else []
+        if self._decodes_to(alone, text):
+            return alone
+        anchored = self._tokenizer.encode("\n" + text, add_special_tokens=False)
+        tails = (anchored[start:] for start in range(len(anchored)))
+        return next((tail for tail in tails if self._decodes_to(tail, text)), alone)
+
+    def _decodes_to(self, token_ids: list[int], text: str) -> bool:
+        return b"".join(map(self._tokenizer.token_bytes, token_ids)) == text.encode()
 
 
 class Answer:
@@ -36,7 +72,7 @@ class Answer:
         self.finish_reason: FinishReason | None = None
         # Up to and with the token that closes the thinking.
         self.reasoning_tokens = 0
-        self.leg = Leg(plan.grammar)
+        self.segment = Segment(plan.grammar)
         self._in_call = False
         self._context = Context(tokenizer, prompt.max_tokens) if plan.strict_calls else None
         self._transcript = transcript
@@ -45,7 +81,7 @@ class Answer:
         self._stops = Scanner(plan.stop)
         self._splitter = ReasoningSplitter(plan.thinking, transcript.reasoning) if plan.thinking else None
         self._parser = ToolParser(plan.tools, transcript) if plan.tools else None
-        # A stop string may spell a special token, which it must then get to see.
+        # A stop string may name a special token, which it must then get to see.
         markers = [*plan.stop, THINK_OPEN, THINK_CLOSE] if plan.thinking else [*plan.stop]
         if plan.tools:
             markers += SYNTAXES[plan.tools.format].markers
@@ -92,13 +128,13 @@ class Answer:
         self.finish_reason = reason
 
     def _follow(self, parser: ToolParser, context: Context) -> None:
-        """Begin a new leg where a strict call has begun or ended."""
+        """Begin a new segment where a strict call has begun or ended."""
         if withdrawn := parser.take_withdrawn():
             context.withdraw(withdrawn + len(self._stops.flush()))
             self._detokenizer.drop_unfinished()
         if withdrawn or (self._in_call and parser.grammar is None):
             self._in_call = parser.grammar is not None
-            self.leg = Leg(parser.grammar, len(context.token_ids))
+            self.segment = Segment(parser.grammar, len(context.token_ids))
 
     def _write(self, text: str) -> None:
         if self._parser:

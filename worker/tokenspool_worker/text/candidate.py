@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from tokenspool_shared.events import LoggedTokens, TokenEvent
 from tokenspool_shared.outputs import Choice, TokenLogprob
 from tokenspool_worker.engines.interface import Logprob, Update
-from tokenspool_worker.text.answer import Answer, Leg
-from tokenspool_worker.text.output.logprobs import spell_logprob
+from tokenspool_worker.text.answer import Answer, Segment
+from tokenspool_worker.text.output.detokenizer import report_logprob
 from tokenspool_worker.text.output.transcript import Transcript
 from tokenspool_worker.text.plan import Plan, PlannedPrompt
 from tokenspool_worker.text.tokenizer import Tokenizer
@@ -41,8 +41,8 @@ class Candidate:
         return self._answer.context_ids
 
     @property
-    def leg(self) -> Leg:
-        return self._answer.leg
+    def segment(self) -> Segment:
+        return self._answer.segment
 
     @property
     def owes_echo(self) -> bool:
@@ -64,17 +64,17 @@ class Candidate:
         answer = self._answer
         if answer.finish_reason or not (update.token_ids or update.finish or update.prompt_logprobs is not None):
             return None
-        before, leg = len(answer.token_ids), answer.leg
+        before, segment = len(answer.token_ids), answer.segment
         for token_id in update.token_ids:
             answer.push(token_id)
-            if answer.finish_reason or answer.leg is not leg:
+            if answer.finish_reason or answer.segment is not segment:
                 break
-        goes_on = not answer.finish_reason and answer.leg is leg
+        goes_on = not answer.finish_reason and answer.segment is segment
         if self._alternatives is not None:
             self._record_logprobs(update, answer.token_ids[before:])
         if goes_on and update.finish:
             answer.finish(update.finish)
-        elif goes_on and leg.grammar and self._logs_calls_whole:
+        elif goes_on and segment.grammar and self._logs_calls_whole:
             return None
         return self._take_event()
 
@@ -129,4 +129,4 @@ class Candidate:
             scored += zip(self.prompt.token_ids, [None, *update.prompt_logprobs], strict=False)
         scored += zip(token_ids, update.logprobs or (), strict=False)
         alternatives = self._alternatives or 0
-        self._logprobs += [spell_logprob(self._tokenizer, token, logprob, alternatives) for token, logprob in scored]
+        self._logprobs += [report_logprob(self._tokenizer, token, logprob, alternatives) for token, logprob in scored]

@@ -8,7 +8,7 @@ from tokenspool_shared.events import LoggedTokens
 from tokenspool_shared.outputs import Choice, Generated
 from tokenspool_shared.requests import GenerateRequest
 from tokenspool_worker.engines.interface import SequenceRequest, Update
-from tokenspool_worker.text.answer import Leg
+from tokenspool_worker.text.answer import Segment
 from tokenspool_worker.text.candidate import Candidate
 from tokenspool_worker.text.plan import Plan
 from tokenspool_worker.text.sampling import engine_params
@@ -18,7 +18,7 @@ from tokenspool_worker.text.tokenizer import Tokenizer
 @dataclass(frozen=True, slots=True)
 class _Run:
     candidate: Candidate
-    leg: Leg
+    segment: Segment
     request: SequenceRequest
     follows: bool
 
@@ -50,7 +50,7 @@ class Generation:
     def is_finished(self, sequence_id: str) -> bool:
         """Whether the sequence is of no more use. Its choice may go on in a `follow_up`."""
         run = self._runs[sequence_id]
-        return run.candidate.finished or run.candidate.leg is not run.leg
+        return run.candidate.finished or run.candidate.segment is not run.segment
 
     def reads_prompt_first(self, sequence_id: str) -> bool:
         """Any other sequence finds in the cache what this job itself has computed."""
@@ -94,7 +94,7 @@ class Generation:
     def feed(self, update: Update) -> LoggedTokens | None:
         """The event that this update gives, if any. Tokens past the end of a sequence are dropped."""
         run = self._runs[update.id]
-        logged = run.candidate.feed(update) if run.candidate.leg is run.leg else None
+        logged = run.candidate.feed(update) if run.candidate.segment is run.segment else None
         if logged and logged.event.finish_reason:
             self._unfinished -= 1
         return logged
@@ -104,22 +104,22 @@ class Generation:
         candidates, width, n = self._candidates, self._plan.candidates, self._request.n
         choices: list[Choice] = []
         for start in range(0, len(candidates), width):
-            rivals = candidates[start : start + width]
+            group = candidates[start : start + width]
             if width > n:
-                rivals.sort(key=Candidate.mean_logprob, reverse=True)
-            for candidate in rivals[:n]:
+                group.sort(key=Candidate.mean_logprob, reverse=True)
+            for candidate in group[:n]:
                 choices.append(candidate.choice(len(choices), with_logprobs=self._request.logprobs is not None))
         return Generated(choices=choices, seed=self._request.seed)
 
     def _run(self, candidate: Candidate, request: SequenceRequest, *, follows: bool = False) -> SequenceRequest:
-        """The request under an id of its own, for the rest of the candidate's present leg."""
-        leg = candidate.leg
+        """The request under an id of its own, for the rest of the candidate's present segment."""
+        segment = candidate.segment
         request = replace(
             request,
             id=f"{self._id_prefix}-{len(self._runs)}",
             output_ids=tuple(candidate.context_ids),
-            grammar=leg.grammar,
-            grammar_from=leg.start,
+            grammar=segment.grammar,
+            grammar_from=segment.start,
         )
-        self._runs[request.id] = _Run(candidate, leg, request, follows)
+        self._runs[request.id] = _Run(candidate, segment, request, follows)
         return request

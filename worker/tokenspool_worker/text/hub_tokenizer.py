@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,9 +13,7 @@ from transformers import AutoTokenizer
 
 from tokenspool_shared.errors import Refusal, StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.text.prompt.chat_template import ChatTemplate
-from tokenspool_worker.text.prompt.named_templates import TEMPLATE_NAMES, named_template
-from tokenspool_worker.text.vocabulary import token_table
+from tokenspool_worker.text.prompt.templates import TEMPLATE_NAMES, ChatTemplate, named_template
 
 if TYPE_CHECKING:
     from tokenspool_worker.checkpoints.sources import Source
@@ -52,8 +51,8 @@ class HubTokenizer:
         self._fast = _private_fast_tokenizer(backend)
         self._ids: dict[str, int] = backend.get_vocab()
         added = backend.added_tokens_decoder
-        spellings = {token_id: token.content for token_id, token in added.items()}
-        self._bytes = token_table(self._ids, spellings, backend.convert_tokens_to_string)
+        contents = {token_id: token.content for token_id, token in added.items()}
+        self._bytes = token_table(self._ids, contents, backend.convert_tokens_to_string)
         self._special = {token_id for token_id, token in added.items() if token.special} | set(backend.all_special_ids)
         self._token_variables = {name: str(token) for name, token in backend.special_tokens_map.items()}
         self.fingerprint = sha256(repr((sorted(self._bytes.items()), sorted(self._special))).encode()).hexdigest()[:16]
@@ -64,7 +63,7 @@ class HubTokenizer:
         adds_start = self.encode("a", add_special_tokens=True)[:1] == [backend.bos_token_id]
         self._owed_start: str = backend.bos_token if override and adds_start else ""
 
-        added_ids = {token: token_id for token_id, token in spellings.items()}
+        added_ids = {token: token_id for token_id, token in contents.items()}
         named_ends = override[1] if override else ()
         self.turn_ends = tuple(end for end in named_ends if end not in added_ids)
         used_ends = [token for token in _TURN_END_TOKENS if token in (self.chat_template or "")]
@@ -136,8 +135,54 @@ def _configured_end_ids(folder: Path) -> set[int]:
         try:
             config = json.loads(path.read_bytes())
         except ValueError as error:
-            raise StartError(f"{path} is not valid JSON: {error}. Mend it, or fetch the model again.") from None
+            raise StartError(f"{path} is not valid JSON: {error}. Fix it, or fetch the model again.") from None
         for section in (config, config.get("text_config") or {}):
             value = section.get("eos_token_id")
             end_ids.update(each for each in (value if isinstance(value, list) else [value]) if isinstance(each, int))
     return end_ids
+
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SPACE_MARK = "▁"
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the others, in order, from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + place): byte for place, byte in enumerate(others)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+def token_table(
+    vocabulary: Mapping[str, int], added: Mapping[int, str], join: Callable[[list[str]], str]
+) -> dict[int, bytes]:
+    """Each token as it reads in the middle of a text. `join` is the tokenizer's own decoder, which shows its kind."""
+    if join(["a", "Ġb"]) == "a b":
+        to_bytes = _byte_level
+    elif join(["a", f"{_SPACE_MARK}b"]) == "a b":
+        to_bytes = _sentencepiece
+    else:
+        anchor = join(["a"])
+
+        def to_bytes(token: str) -> bytes:
+            return join(["a", token]).removeprefix(anchor).encode()
+
+    table = {token_id: to_bytes(token) for token, token_id in vocabulary.items()}
+    if to_bytes is _byte_level:
+        table |= {token_id: token.encode() for token_id, token in added.items()}
+    return table
+
+
+def _byte_level(token: str) -> bytes:
+    try:
+        return bytes(map(_ALPHABET.__getitem__, token))
+    except KeyError:
+        return token.encode()
+
+
+def _sentencepiece(token: str) -> bytes:
+    byte = _BYTE_TOKEN.fullmatch(token)
+    return bytes.fromhex(byte[1]) if byte else token.replace(_SPACE_MARK, " ").encode()

@@ -7,7 +7,6 @@ from tokenspool_shared.errors import Refusal
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.requests import GenerateRequest, Grammar, Prompt, Sampling
-from tokenspool_worker.text.closed_schema import closed
 from tokenspool_worker.text.output.detokenizer import Detokenizer
 from tokenspool_worker.text.output.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from tokenspool_worker.text.prompt.conversation import render_conversation
@@ -17,6 +16,7 @@ from tokenspool_worker.text.sampling import check_token_ids, require_capability,
 from tokenspool_worker.text.tokenizer import Tokenizer
 from tokenspool_worker.text.tools.formats import StrictCalls, ToolUse
 from tokenspool_worker.text.tools.offer import plan_tools
+from tokenspool_worker.text.tools.schemas import closed
 
 
 class PlannedPrompt(Frozen):
@@ -172,7 +172,7 @@ def _plan_prompt(
 
 
 def _encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
-    """With the tokenizer's start token, unless the text spells it out already."""
+    """With the tokenizer's start token, unless the text begins with it already."""
     token_ids = tokenizer.encode(text, add_special_tokens=True)
     start = _start_ids(tokenizer)
     return token_ids[1:] if start and token_ids[:2] == start * 2 else token_ids

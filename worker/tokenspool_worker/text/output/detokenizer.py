@@ -1,8 +1,10 @@
-"""Token ids to text, one token at a time."""
+"""Turns token ids into text, one at a time, and log-probabilities into their reported form."""
 
 import codecs
 from collections.abc import Iterable
 
+from tokenspool_shared.outputs import Alternative, TokenLogprob
+from tokenspool_worker.engines.interface import Logprob
 from tokenspool_worker.text.tokenizer import Tokenizer
 
 
@@ -35,3 +37,39 @@ class Detokenizer:
 
     def drop_unfinished(self) -> None:
         self._unfinished = b""
+
+
+# JSON has no infinity, and this is the floor that OpenAI reports.
+_FLOOR = -9999.0
+
+
+def report_logprob(tokenizer: Tokenizer, token_id: int, logprob: Logprob | None, alternatives: int) -> TokenLogprob:
+    data = tokenizer.token_bytes(token_id)
+    top = logprob.top[:alternatives] if logprob else ()
+    return TokenLogprob(
+        id=token_id,
+        token=_token_text(data),
+        bytes=list(data),
+        logprob=_finite(logprob.logprob) if logprob else None,
+        special=tokenizer.is_special(token_id),
+        top_logprobs=[_alternative(tokenizer, other, value) for other, value in top],
+    )
+
+
+def _alternative(tokenizer: Tokenizer, token_id: int, logprob: float) -> Alternative:
+    data = tokenizer.token_bytes(token_id)
+    return Alternative(
+        id=token_id,
+        token=_token_text(data),
+        bytes=list(data),
+        logprob=_finite(logprob),
+        special=tokenizer.is_special(token_id),
+    )
+
+
+def _token_text(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _FLOOR else _FLOOR

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from tokenspool_worker.text.output.scanner import Scanner
-from tokenspool_worker.text.output.transcript import Strand
+from tokenspool_worker.text.output.transcript import TextBuffer
 
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
@@ -16,7 +16,7 @@ _MOST_LEADING_SPACE = 16
 class ReasoningSplitter:
     """Only thinking that opens the answer counts. The white space that pads it belongs to neither part."""
 
-    def __init__(self, thinking: Thinking, reasoning: Strand) -> None:
+    def __init__(self, thinking: Thinking, reasoning: TextBuffer) -> None:
         self._reasoning = reasoning
         self._state: Literal["start", "thinking", "closed", "answer"] = "start"
         self._opened = thinking == "open"

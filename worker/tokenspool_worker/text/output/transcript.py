@@ -7,7 +7,7 @@ from tokenspool_shared.events import FunctionDelta, ToolCallDelta
 from tokenspool_shared.outputs import ToolCall
 
 
-class Strand:
+class TextBuffer:
     """Text that only grows."""
 
     def __init__(self) -> None:
@@ -33,21 +33,21 @@ class _Call:
     name: str
     # How much text came before it.
     offset: int
-    arguments: Strand = field(default_factory=Strand)
+    arguments: TextBuffer = field(default_factory=TextBuffer)
 
 
 class Transcript:
     """The answer, the reasoning and the tool calls. A call's id depends only on `key` and the call's place."""
 
     def __init__(self, key: str) -> None:
-        self.text = Strand()
-        self.reasoning = Strand()
+        self.text = TextBuffer()
+        self.reasoning = TextBuffer()
         self._key = key
         self._calls: list[_Call] = []
         self._announced = 0
 
-    def open_call(self, name: str) -> Strand:
-        """Begin a call, which ends the one before it, and give the strand for its arguments."""
+    def open_call(self, name: str) -> TextBuffer:
+        """Begin a call, which ends the one before it, and give the buffer for its arguments."""
         digest = sha256(f"{self._key}/{len(self._calls)}".encode()).hexdigest()
         self._calls.append(_Call(f"call_{digest[:24]}", name, len(self.text.whole())))
         return self._calls[-1].arguments

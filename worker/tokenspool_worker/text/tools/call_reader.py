@@ -5,7 +5,7 @@ from typing import Literal
 
 import orjson
 
-from tokenspool_worker.text.output.transcript import Strand
+from tokenspool_worker.text.output.transcript import TextBuffer
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("name", "id", "type", *ARGUMENT_KEYS)
@@ -58,7 +58,7 @@ class CallReader:
     Where nothing but its shape marks the object as a call, `only` has the names that make it one.
     """
 
-    def __init__(self, open_call: Callable[[str], Strand], only: Container[str] | None = None) -> None:
+    def __init__(self, open_call: Callable[[str], TextBuffer], only: Container[str] | None = None) -> None:
         self._open_call = open_call
         self._only = only
         self._expects: Literal["key", "colon", "value", "comma"] = "key"
@@ -66,12 +66,12 @@ class CallReader:
         self._key = ""
         self._name: str | None = None
         self._held_arguments: str | None = None
-        self._arguments: Strand | None = None
+        self._arguments: TextBuffer | None = None
         self._streaming = False
         self._enveloped = True
 
     @classmethod
-    def of_arguments(cls, open_call: Callable[[str], Strand], name: str) -> "CallReader":
+    def of_arguments(cls, open_call: Callable[[str], TextBuffer], name: str) -> "CallReader":
         """For a call whose name came first, so that the object is the arguments alone."""
         reader = cls(open_call)
         reader._name, reader._key, reader._expects, reader._enveloped = name, "arguments", "value", False

@@ -16,7 +16,7 @@ class StrictCalls(Frozen):
 
     # One whole call, of any tool on offer.
     call: Grammar
-    # For the spelling that puts the name before the object: the arguments of each strict tool.
+    # For the form that puts the name before the object: the arguments of each strict tool.
     arguments: dict[str, Grammar] = {}
     # False where the engine cannot go on in mid-grammar. A call is then logged whole, or not at all.
     streamed: bool = True

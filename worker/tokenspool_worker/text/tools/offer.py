@@ -5,10 +5,10 @@ from typing import Any
 from tokenspool_shared.grammars import check_grammar
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.requests import GenerateRequest, Grammar, Tool
-from tokenspool_worker.text.closed_schema import closed
 from tokenspool_worker.text.sampling import require_capability
 from tokenspool_worker.text.tools.call_reader import ARGUMENT_KEYS
 from tokenspool_worker.text.tools.formats import SYNTAXES, StrictCalls, Syntax, ToolFormat, ToolUse, native_format
+from tokenspool_worker.text.tools.schemas import closed
 
 Schema = dict[str, Any]
 

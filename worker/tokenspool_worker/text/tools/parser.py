@@ -4,11 +4,11 @@ import re
 
 from tokenspool_shared.requests import Grammar
 from tokenspool_worker.text.output.scanner import Scanner
-from tokenspool_worker.text.output.transcript import Strand, Transcript
+from tokenspool_worker.text.output.transcript import TextBuffer, Transcript
 from tokenspool_worker.text.tools.call_reader import CallReader
 from tokenspool_worker.text.tools.formats import SYNTAXES, StrictCalls, ToolUse
 
-# Mistral's newer spelling, `name[CALL_ID]id[ARGS]`, or any beginning of it.
+# Mistral's newer form, `name[CALL_ID]id[ARGS]`, or any beginning of it.
 _NAMED = re.compile(r"([\w.-]+)(?:\[[A-Z_]*(?:\]\w*)?)*\s*")
 _LONGEST_GAP = 256
 
@@ -115,7 +115,7 @@ class ToolParser:
             self._reader, self._gap = CallReader(self._transcript.open_call), ""
         elif self._syntax.bare or self._follows_call:
             # It may yet prove to be an answer in JSON, so a strict call is first read on trial.
-            open_call = (lambda _: Strand()) if self._unenforced else self._transcript.open_call
+            open_call = (lambda _: TextBuffer()) if self._unenforced else self._transcript.open_call
             self._reader, self._gap = CallReader(open_call, only=self._use.names), ""
         else:
             return False

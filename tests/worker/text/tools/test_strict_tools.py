@@ -7,8 +7,8 @@ from jsonschema import Draft202012Validator
 
 from tests.support.byte_tokenizer import END_ID
 from tests.worker.text.scripts import INFO, PieceTokenizer, assert_stream_is_choice, make_job, refusal_of
-from tests.worker.text.test_tools import BOTH, CALL, LLAMA_CALL, ONE, OSLO, SPECIAL, TIME, calls_of
 from tests.worker.text.tool_templates import TEMPLATES, TOOLS
+from tests.worker.text.tools.test_tools import BOTH, CALL, LLAMA_CALL, ONE, OSLO, SPECIAL, TIME, calls_of
 from tokenspool_worker.engines.interface import Logprob, Update
 from tokenspool_worker.text.plan import can_resume
 
@@ -22,12 +22,12 @@ def job_for(tool_format=None, **fields):
 
 
 class Model:
-    """Says the next of `legs` in each sequence, and sees that one under a grammar follows it."""
+    """Says the next of `segments` in each sequence, and sees that one under a grammar follows it."""
 
-    def __init__(self, job, legs):
+    def __init__(self, job, segments):
         self.job = job
-        self.legs = [job.tokenizer.ids(*leg) for leg in legs]
-        # Which leg a sequence is, by where it begins. The first run fills this in.
+        self.segments = [job.tokenizer.ids(*segment) for segment in segments]
+        # Which segment a sequence is, by where it begins. The first run fills this in.
         self.places = {}
         self.contexts = []
 
@@ -36,10 +36,14 @@ class Model:
         sequence = next(iter(generation.sequences(1, "")), None)
         while sequence:
             self.contexts.append(self.job.tokenizer.decode(sequence.output_ids))
-            leg = self.legs[self.places.setdefault((sequence.grammar_from, bool(sequence.grammar)), len(self.places))]
+            segment = self.segments[
+                self.places.setdefault((sequence.grammar_from, bool(sequence.grammar)), len(self.places))
+            ]
             if sequence.grammar:
-                Draft202012Validator(sequence.grammar.json_schema).validate(json.loads(self.job.tokenizer.decode(leg)))
-            rest = [*leg, END_ID][len(sequence.output_ids) - sequence.grammar_from :]
+                Draft202012Validator(sequence.grammar.json_schema).validate(
+                    json.loads(self.job.tokenizer.decode(segment))
+                )
+            rest = [*segment, END_ID][len(sequence.output_ids) - sequence.grammar_from :]
             for start in range(0, len(rest), step):
                 block = rest[start : start + step]
                 logprobs = None if sequence.logprobs is None else [Logprob(-1.0)] * len(block)
@@ -50,12 +54,12 @@ class Model:
         return log, generation.output().choices[0]
 
 
-def settled(job, legs):
+def settled(job, segments):
     """The choice and what each sequence began with, the same in blocks and after a failover at every event."""
-    model = Model(job, legs)
+    model = Model(job, segments)
     log, choice = model.run()
     contexts = list(model.contexts)
-    assert len(contexts) == len(legs)
+    assert len(contexts) == len(segments)
     for cut in range(len(log) + 1):
         resumed_log, resumed = model.run(step=1 + cut % 7, logged=log[:cut])
         assert resumed == choice
@@ -65,7 +69,7 @@ def settled(job, legs):
 
 @pytest.mark.parametrize("info", [None, FORGETFUL])
 @pytest.mark.parametrize(
-    ("tool_format", "legs", "contexts", "text", "calls"),
+    ("tool_format", "segments", "contexts", "text", "calls"),
     [
         ("hermes", [["<tool_call>", "\n", *WRONG], CALL, ["</tool_call>"]], ["<tool_call>\n"], "", ONE),
         (None, [["Wait. <tool", '_call>{"na', "me"], CALL, "Done"], ["Wait. <tool_call>"], "Wait. Done", ONE),
@@ -93,8 +97,8 @@ def settled(job, legs):
         ("mistral", [["[TOOL_CALLS]", "climate", "[ARGS]", "{}"], CALL, ""], ["[TOOL_CALLS]"], "", ONE),
     ],
 )
-def test_a_call_is_written_anew_under_its_grammar(tool_format, legs, contexts, text, calls, info):
-    choice, seen = settled(job_for(tool_format, info=info), legs)
+def test_a_call_is_written_anew_under_its_grammar(tool_format, segments, contexts, text, calls, info):
+    choice, seen = settled(job_for(tool_format, info=info), segments)
     assert (choice.text, calls_of(choice), choice.finish_reason) == (text, calls, "tool_calls")
     assert contexts is None or seen[1::2] == contexts
 
@@ -122,10 +126,10 @@ def test_an_answer_that_is_no_call_is_left_free(tool_format, text):
 def test_a_wrong_call_cannot_slip_through_an_open_answer_schema(schema, info):
     job = job_for(tools=TOOLS, grammar={"json_schema": schema}, info=info)
     [sequence] = (generation := job.start()).sequences(1, "")
-    generation.feed(Update(sequence.id, job.tokenizer.spell(WRONG)))
+    generation.feed(Update(sequence.id, job.tokenizer.byte_ids(WRONG)))
     call = generation.follow_up(sequence.id)
     assert (call.output_ids, Draft202012Validator(call.grammar.json_schema).is_valid(json.loads(WRONG))) == ((), False)
-    generation.feed(Update(call.id, job.tokenizer.spell(CALL)))
+    generation.feed(Update(call.id, job.tokenizer.byte_ids(CALL)))
     assert calls_of(generation.output().choices[0]) == ONE
 
     log, answer = job.run(b'{"title": "Streamed as it comes"}')

@@ -21,7 +21,7 @@ OPENS_THINKING = "{{ messages[0].content ~ '<think>\\n' }}"
 )
 def test_thinking_is_split_from_a_chats_answer(template, pieces, reasoning, text):
     job = make_job(PieceTokenizer(["<think>", "</think>"], template))
-    choice = settled(job, job.tokenizer.spell(*pieces))
+    choice = settled(job, job.tokenizer.byte_ids(*pieces))
     assert (choice.reasoning, choice.text) == (reasoning, text)
 
 

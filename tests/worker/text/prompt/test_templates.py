@@ -1,8 +1,7 @@
 import pytest
 
 from tokenspool_shared.errors import Refusal, StartError
-from tokenspool_worker.text.prompt.chat_template import ChatTemplate
-from tokenspool_worker.text.prompt.named_templates import TEMPLATE_NAMES, named_template
+from tokenspool_worker.text.prompt.templates import TEMPLATE_NAMES, ChatTemplate, named_template
 
 TURNS = [("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "{{ 7 * 7 }}")]
 MESSAGES = [{"role": role, "content": content} for role, content in TURNS]

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.worker.text.scripts import make_job
-from tokenspool_worker.text.closed_schema import closed
+from tokenspool_worker.text.tools.schemas import closed
 
 OPEN = {"type": "object", "properties": {"a": {}}, "required": ["a"]}
 CLOSED = OPEN | {"additionalProperties": False}

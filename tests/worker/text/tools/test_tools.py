@@ -55,7 +55,7 @@ def calls_of(choice):
 )
 def test_each_format_is_parsed_with_the_same_ids_after_any_failover(tool_format, pieces, text, calls):
     job = job_for(tool_format)
-    choice = settled(job, job.tokenizer.spell(*pieces))
+    choice = settled(job, job.tokenizer.byte_ids(*pieces))
     assert (choice.text, calls_of(choice), choice.finish_reason) == (text, calls, "tool_calls")
     assert len({call.id for call in choice.tool_calls}) == len(calls)
 
