@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenspool.local.watchdog import signal_group
 from tokenspool.main import EXIT_CANNOT_START
 from tokenspool_shared.errors import StartError
+from tokenspool_shared.watchdog import send_signal
 
 _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 30
@@ -63,7 +63,7 @@ class Child:
         """The exit status, once, when the process has ended. Whatever it left behind is killed."""
         if self.process is None or (status := self.process.poll()) is None:
             return None
-        signal_group(self.process.pid, signal.SIGKILL)
+        send_signal(-self.process.pid, signal.SIGKILL)
         self.process = None
         return status
 

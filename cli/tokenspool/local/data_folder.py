@@ -11,8 +11,8 @@ from pathlib import Path
 
 import platformdirs
 
-from tokenspool.local.watchdog import is_running
 from tokenspool_shared.errors import StartError
+from tokenspool_shared.watchdog import is_running
 
 ADMIN_KEY_FILE = "admin.key"
 _WAIT_FOR_LEFTOVERS_S = 60

@@ -1,17 +1,13 @@
 """Keeps services running, and leaves none behind."""
 
-import json
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Self
 
-from tokenspool.local import watchdog
 from tokenspool.local.child import Child, Service
 from tokenspool_shared.errors import StartError
+from tokenspool_shared.watchdog import Watchdog
 
 _TICK_S = 0.1
 # A service that was never ready holds no job, and one that is loading a model may not notice a signal.
@@ -30,13 +26,7 @@ class Supervisor:
         self._old_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        self._watchdog = subprocess.Popen(
-            [sys.executable, "-I", "-S", watchdog.__file__, str(self._patience_s)],
-            stdin=subprocess.PIPE,
-            bufsize=0,
-            pass_fds=(self._lock_fd,),
-            start_new_session=True,
-        )
+        self._watchdog = Watchdog(patience_s=self._patience_s, keep_fds=(self._lock_fd,))
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
             numbers.append(signal.SIGHUP)
@@ -47,7 +37,7 @@ class Supervisor:
         first, last = self._stages()
         self._stop(first, can_hurry=True)
         self._stop(last, can_hurry=False)
-        self._watchdog.communicate()
+        self._watchdog.close()
         for number, handler in self._old_handlers.items():
             signal.signal(number, handler)
 
@@ -100,10 +90,7 @@ class Supervisor:
         return [[child for child in self._children if child.service.stops_last == last] for last in (False, True)]
 
     def _tell_watchdog(self) -> None:
-        groups = [[child.process.pid for child in stage if child.process] for stage in self._stages()]
-        assert self._watchdog.stdin
-        with suppress(BrokenPipeError):
-            self._watchdog.stdin.write(json.dumps(groups).encode() + b"\n")
+        self._watchdog.watch([[-child.process.pid for child in stage if child.process] for stage in self._stages()])
 
     def _count_signal(self, *_: object) -> None:
         self._signals += 1

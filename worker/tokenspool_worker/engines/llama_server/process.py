@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import httpx
 
-from tokenspool_worker.engines.tether import Tether
+from tokenspool_shared.watchdog import Watchdog
 
 log = logging.getLogger("tokenspool_worker.llama_server")
 
@@ -39,7 +39,7 @@ class ServerProcess:
             # Ctrl-C is for the worker, which needs the server while it drains.
             start_new_session=True,
         )
-        self._tether = Tether(self._child.pid)
+        self._watchdog = Watchdog([[self._child.pid]])
         self._relay = threading.Thread(target=self._relay_log, name="llama-server-log", daemon=True)
         self._relay.start()
 
@@ -73,7 +73,7 @@ class ServerProcess:
         """End it, if it still runs, and say how it ended."""
         self.kill()
         self.wait()
-        self._tether.release()
+        self._watchdog.close()
         self._relay.join(5)
         return f"It ended with status {self._child.returncode}, and its log with:\n" + "\n".join(self._tail)
 

@@ -9,8 +9,8 @@ from vllm.v1.executor import Executor
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from tokenspool_shared.errors import StartError
+from tokenspool_shared.watchdog import Watchdog
 from tokenspool_worker.engines.streamed_batch import StreamedBatch
-from tokenspool_worker.engines.tether import Tether
 
 
 class Runtime:
@@ -20,7 +20,7 @@ class Runtime:
         self.batch = StreamedBatch("vllm")
         self.cache_use = 0.0
         self.llm: Any = None
-        self._tethers: dict[int, Tether] = {}
+        self._watchdogs: dict[int, Watchdog] = {}
         try:
             self._start(config)
         except Exception as error:
@@ -34,19 +34,19 @@ class Runtime:
         try:
             self.batch.close(self._shut_down())
         finally:
-            for tether in self._tethers.values():
-                tether.release()
+            for watchdog in self._watchdogs.values():
+                watchdog.close()
 
     def _start(self, config: Any) -> None:
-        # vLLM's engine process outlives a killed parent and keeps the GPU, so it is tethered as soon as it exists.
+        # vLLM's engine process outlives a killed parent and keeps the GPU, so it is watched as soon as it exists.
         others = set(multiprocessing.active_children())
         starting = self.batch.submit(self._create(config))
         done = False
         while not done:
             done = bool(wait([starting], timeout=0.1).done)
             for child in set(multiprocessing.active_children()) - others:
-                if child.pid and child.pid not in self._tethers:
-                    self._tethers[child.pid] = Tether(child.pid)
+                if child.pid and child.pid not in self._watchdogs:
+                    self._watchdogs[child.pid] = Watchdog([[child.pid]])
         self.llm = starting.result()
 
     async def _create(self, config: Any) -> Any:
