@@ -16,9 +16,12 @@ import json
 import random
 import statistics
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import aiohttp
+
+from tokenspool_shared.sse import SseParser
 
 TOPICS = [
     "glaciers",
@@ -74,15 +77,20 @@ def conversations(workload: str, count: int, seed: int) -> list[list[dict[str, s
     return result
 
 
+async def chat_chunks(response: aiohttp.ClientResponse) -> AsyncIterator[dict]:
+    parser = SseParser()
+    async for received in response.content.iter_any():
+        for event in parser.feed(received):
+            if event.data != b"[DONE]":
+                yield json.loads(event.data)
+
+
 async def stream(session: aiohttp.ClientSession, url: str, body: dict) -> Reply:
     start, first, tokens, characters = time.perf_counter(), None, None, 0
     async with session.post(url, json=body) as response:
         if response.status != 200:
             raise RuntimeError(f"HTTP {response.status}: {await response.text()}")
-        async for line in response.content:
-            if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
-                continue
-            chunk = json.loads(line[5:])
+        async for chunk in chat_chunks(response):
             if chunk.get("usage"):
                 tokens = chunk["usage"]["completion_tokens"]
             if chunk.get("choices") and (text := chunk["choices"][0]["delta"].get("content")):

@@ -1,12 +1,12 @@
 """What one API process costs, and how workers scale, with a scripted engine."""
 
 import asyncio
-import json
 import time
 
 import aiohttp
 
 from bench.figures import Figure, alternate
+from bench.load import chat_chunks
 from bench.servers import cpu_seconds, default_stack, peak_mb, run_load
 from tests.support.scripted_engine import expected_text
 
@@ -34,10 +34,8 @@ async def _read_streams(api, redis):
         async with http.post(
             "/v1/chat/completions", json=JOB | {"seed": seed, "max_tokens": TOKENS, "stream": True}
         ) as reply:
-            async for line in reply.content:
-                if line.startswith(b"data: {") and (
-                    piece := json.loads(line[6:])["choices"][0]["delta"].get("content")
-                ):
+            async for chunk in chat_chunks(reply):
+                if piece := chunk["choices"][0]["delta"].get("content"):
                     events += 1
                     begun += not text
                     text += piece

@@ -10,6 +10,7 @@ from tokenspool.client.calls import Calls, job_path
 from tokenspool.client.errors import ApiError, JobFailed
 from tokenspool_shared.events import QueuedEvent, StartedEvent, TokenEvent
 from tokenspool_shared.jobs import Job
+from tokenspool_shared.sse import SseParser
 
 # The last event of a stream is the finished job.
 Event = QueuedEvent | StartedEvent | TokenEvent | Job
@@ -29,12 +30,11 @@ class EventStream:
         self._path = f"{job_path(job)}/stream"
         self._backoff = Backoff(calls.http.base_url, calls.retry_for)
         self._last_id = after
-        self._unended_line = b""
-        self._fields: dict[str, str] = {}
+        self._parser = SseParser()
 
     def request(self) -> httpx.Request:
         """The next connection. Half an event from the last one is dropped, and comes again."""
-        self._unended_line, self._fields = b"", {}
+        self._parser = SseParser()
         resume = {"Last-Event-ID": str(self._last_id)} if self._last_id else {}
         return self._http.build_request("GET", self._path, headers={"Accept": "text/event-stream"} | resume)
 
@@ -49,26 +49,15 @@ class EventStream:
         return self._backoff.next_pause() if failure is None else self._backoff.pause_after(failure)
 
     def feed(self, chunk: bytes) -> Iterator[Event]:
-        *lines, self._unended_line = (self._unended_line + chunk).split(b"\n")
-        for raw_line in lines:
-            if line := raw_line.decode().removesuffix("\r"):
-                name, _, value = line.partition(":")
-                value = value.removeprefix(" ")
-                continues = name == "data" and name in self._fields
-                self._fields[name] = f"{self._fields[name]}\n{value}" if continues else value
-            elif event := self._end_event():
-                yield event
-
-    def _end_event(self) -> Event | None:
-        fields, self._fields = self._fields, {}
-        name = fields.get("event", "")
-        if name == "error":
-            error = json.loads(fields["data"])["error"]
-            raise ApiError(error["message"], code=error.get("code"), param=error.get("param"))
-        if "id" in fields and name != "done":
-            if int(fields["id"]) <= self._last_id:
-                return None
-            self._last_id = int(fields["id"])
-            self._backoff.note_progress()
-        # A newer server may send kinds of event that this client does not know.
-        return EVENT_TYPES[name].model_validate_json(fields["data"]) if name in EVENT_TYPES else None
+        for name, data, event_id in self._parser.feed(chunk):
+            if name == "error":
+                error = json.loads(data)["error"]
+                raise ApiError(error["message"], code=error.get("code"), param=error.get("param"))
+            if event_id is not None and name != "done":
+                if int(event_id) <= self._last_id:
+                    continue
+                self._last_id = int(event_id)
+                self._backoff.note_progress()
+            # A newer server may send kinds of event that this client does not know.
+            if name in EVENT_TYPES:
+                yield EVENT_TYPES[name].model_validate_json(data)

@@ -8,6 +8,7 @@ import httpx
 import orjson
 
 from tokenspool_shared.errors import Refusal
+from tokenspool_shared.sse import SseParser
 from tokenspool_worker.engines.llama_server.supervisor import Supervisor
 
 
@@ -37,18 +38,15 @@ class CompletionClient:
             ) as response:
                 if response.is_error:
                     _raise(orjson.loads(await response.aread())["error"])
-                # httpx's own line reader also splits at Unicode's separators, which the JSON may hold.
-                rest = b""
+                parser = SseParser()
                 async for chunk in response.aiter_bytes():
-                    *lines, rest = (rest + chunk).split(b"\n")
-                    for line in lines:
-                        if line.startswith(b"data: "):
-                            event = orjson.loads(line[6:])
-                            if "error" in event:
-                                _raise(event["error"])
-                            yield event
-                            if event["stop"]:
-                                return
+                    for sent in parser.feed(chunk):
+                        event = orjson.loads(sent.data)
+                        if "error" in event:
+                            _raise(event["error"])
+                        yield event
+                        if event["stop"]:
+                            return
         except httpx.TransportError:
             await asyncio.to_thread(process.has_exited, within=1)
         raise Interrupted
