@@ -37,8 +37,9 @@ from tokenspool_api.webhooks import signing
 from tokenspool_api.webhooks.delivery import Deliveries
 from tokenspool_api.webhooks.guard import check_webhook
 from tokenspool_shared import __version__
+from tokenspool_shared.errors import StoreUnavailable
 from tokenspool_shared.settings.api import ApiSettings
-from tokenspool_shared.store.database import AsyncDatabase, StoreUnavailable
+from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.fleet.access import AccessStore
 from tokenspool_shared.store.fleet.store import FleetStore
 from tokenspool_shared.store.fleet.totals import TotalsStore

@@ -52,7 +52,7 @@ def _run(argv: list[str]) -> int:
         parser.print_help(sys.stderr)
         return EXIT_CANNOT_START
 
-    from tokenspool_shared.errors import Refusal, StartError
+    from tokenspool_shared.errors import ProblemError, StartError
 
     name, command_parser = argv[0], commands.choices[argv[0]]
     try:
@@ -64,6 +64,6 @@ def _run(argv: list[str]) -> int:
     except StartError as error:
         print(f"tokenspool {name}: {error}", file=sys.stderr)
         return EXIT_CANNOT_START
-    except Refusal as error:
+    except ProblemError as error:
         print(f"tokenspool {name}: {error}", file=sys.stderr)
         return EXIT_FAILED

@@ -12,8 +12,8 @@ class Problem(Frozen):
     status: int = 400
 
 
-class Refusal(Exception):
-    """A request or a job cannot be served. The message says what was wrong and what to do."""
+class ProblemError(Exception):
+    """An error that a client is told of. Catch it only to answer the client: it may be a passing fault of ours."""
 
     def __init__(
         self, code: str, message: str, *, param: str | None = None, status: int = 400, retry_after: int | None = None
@@ -22,10 +22,26 @@ class Refusal(Exception):
         self.problem = Problem(code=code, message=message, param=param, status=status)
         self.retry_after = retry_after
 
+
+class Refusal(ProblemError):
+    """A request or a job cannot be served. The message says what was wrong and what to do."""
+
     @classmethod
     def of(cls, problem: Problem) -> "Refusal":
         return cls(problem.code, problem.message, param=problem.param, status=problem.status)
 
 
+class StoreUnavailable(ProblemError):
+    """Redis cannot serve just now, through no fault of the request. The call may have run, and is safe to repeat."""
+
+    def __init__(self, code: str = "store_unavailable", message: str = "The job store is unreachable.") -> None:
+        super().__init__(code, f"{message} Try again shortly.", status=503, retry_after=1)
+
+
+class StoreFull(StoreUnavailable):
+    def __init__(self) -> None:
+        super().__init__("store_full", "The job store is out of memory until older jobs end or expire.")
+
+
 class StartError(Exception):
-    """A process or a model cannot start. It is shown without a traceback, so the message gives the cause and mend."""
+    """A process or a model cannot start. It is shown without a traceback, so the message gives the cause and fix."""

@@ -9,10 +9,10 @@ from starlette.types import Scope
 
 from tokenspool_api.access.keyring import Keyring
 from tokenspool_api.http.gate import ADMIN, NOBODY, Caller, Headers, is_job_stream
-from tokenspool_shared.errors import Refusal, StartError
+from tokenspool_shared.errors import Refusal, StartError, StoreUnavailable
 from tokenspool_shared.loopback import is_loopback
 from tokenspool_shared.settings.api import ApiSettings
-from tokenspool_shared.store.database import AsyncDatabase, StoreUnavailable
+from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.fleet.access import AccessStore
 
 logger = logging.getLogger(__name__)

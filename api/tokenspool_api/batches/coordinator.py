@@ -14,11 +14,11 @@ from tokenspool_api.http.sse import escape_separators
 from tokenspool_api.jobs.dialect import Dialects
 from tokenspool_api.jobs.housekeeping import cancel_all, wait_at_most
 from tokenspool_api.jobs.runner import JobRunner
-from tokenspool_shared.errors import Problem, Refusal
+from tokenspool_shared.errors import Problem, Refusal, StoreUnavailable
 from tokenspool_shared.store.batches.files import FileStore
 from tokenspool_shared.store.batches.records import BatchError, BatchRecord, EndedJob, Ending, LineKey, Progress, Step
 from tokenspool_shared.store.batches.store import UNCLAIMED, BatchStore, outbox_of
-from tokenspool_shared.store.database import AsyncDatabase, StoreUnavailable
+from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.jobs.records import new_job_id
 from tokenspool_shared.store.jobs.subscriber import Subscriber
 
@@ -143,8 +143,6 @@ class Coordinator:
                 continue
             try:
                 step.jobs.append((LineKey(source.position, line.custom_id), await translator.submission(line)))
-            except StoreUnavailable:
-                raise
             except Refusal as refusal:
                 step.add_error(_error_line(new_job_id(), line.custom_id, refusal.problem))
             if (size := size + len(source.text) + translator.defaults_bytes) > _STEP_BYTES:

@@ -10,11 +10,11 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from tokenspool_api.http.bodies import Body
 from tokenspool_api.http.gate import Caller
-from tokenspool_shared.errors import Refusal
+from tokenspool_shared.errors import ProblemError, Refusal, StoreFull, StoreUnavailable
 from tokenspool_shared.settings.api import ApiSettings
-from tokenspool_shared.store.batches.records import BatchOrder, BatchRecord
+from tokenspool_shared.store.batches.records import BatchRecord, NewBatch
 from tokenspool_shared.store.batches.store import BatchStore, BatchVerdict
-from tokenspool_shared.store.database import AsyncDatabase, StoreFull, StoreUnavailable
+from tokenspool_shared.store.database import AsyncDatabase
 
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}
 _LONGEST_WINDOW_S = 30 * _UNIT_S["d"]
@@ -87,7 +87,7 @@ class BatchIntake:
 
     def _new_batch(
         self, base: dict[str, Any], body: RetryBody, caller: Caller, idempotency_key: str | None
-    ) -> BatchOrder:
+    ) -> NewBatch:
         if body.webhook is not None:
             self._check_webhook(body.webhook)
         given: dict[str, Any] = {
@@ -101,9 +101,9 @@ class BatchIntake:
             given["idempotency"] = hashlib.sha256(f"{caller.owner}\0{idempotency_key}".encode()).hexdigest()
             given["digest"] = hashlib.sha256(canonical).hexdigest()
         fields = base | {name: value for name, value in given.items() if value is not None}
-        return BatchOrder(**fields, window_s=_window_seconds(fields["completion_window"]), ttl=self._settings.batch_ttl)
+        return NewBatch(**fields, window_s=_window_seconds(fields["completion_window"]), ttl=self._settings.batch_ttl)
 
-    async def _store(self, batch: BatchOrder, defaults: dict[str, Any], caller: Caller) -> BatchRecord:
+    async def _store(self, batch: NewBatch, defaults: dict[str, Any], caller: Caller) -> BatchRecord:
         settings = self._settings
         verdict, record = await self._batches.create(
             batch, defaults, caller.scope, settings.max_active_batches, settings.max_redis_fill
@@ -117,7 +117,7 @@ class BatchIntake:
             raise StoreUnavailable("not_replicated", message)
         return record
 
-    def _refusal(self, verdict: BatchVerdict, batch: BatchOrder) -> Refusal:
+    def _refusal(self, verdict: BatchVerdict, batch: NewBatch) -> ProblemError:
         match verdict:
             case "conflict":
                 message = "This Idempotency-Key was used with another request. Use a new key for a new batch."

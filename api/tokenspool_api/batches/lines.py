@@ -16,7 +16,6 @@ from tokenspool_api.http.gate import Caller
 from tokenspool_api.jobs.runner import JobRunner
 from tokenspool_shared.errors import Problem, Refusal
 from tokenspool_shared.store.batches.records import BatchError, BatchRecord
-from tokenspool_shared.store.database import StoreUnavailable
 from tokenspool_shared.store.jobs.records import Submission
 from tokenspool_shared.text_files import LineSplitter, UnreadableText
 
@@ -139,8 +138,6 @@ class LineTranslator:
         defaults = {name: value for name, value in self._defaults.items() if name not in overridden}
         try:
             submission = await self._prepare(defaults | own)
-        except StoreUnavailable:
-            raise
         except Refusal as refusal:
             raise _located(refusal.problem, defaults) from None
         # The job must outlast any wait for a coordinator to collect it.
@@ -194,8 +191,6 @@ class Validation:
                 message = f"custom_id {line.custom_id[:100]!r} is also on line {first}. Give each line its own."
                 raise Refusal("duplicate_custom_id", message, param="custom_id")
             self.models.add((await self._translator.submission(line)).model)
-        except StoreUnavailable:
-            raise
         except Refusal as refusal:
             self._note(refusal.problem.code, refusal.problem.message, source.number, refusal.problem.param)
 

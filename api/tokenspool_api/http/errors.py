@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Scope
 
-from tokenspool_shared.errors import Problem, Refusal
+from tokenspool_shared.errors import Problem, ProblemError, Refusal
 from tokenspool_shared.frozen import Frozen
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -64,22 +64,22 @@ class ErrorResponses:
         self._shapes = shapes
 
     def install(self, app: FastAPI) -> None:
-        for kind in (Refusal, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        for kind in (ProblemError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._handle)
 
-    def response(self, scope: Scope, refusal: Refusal, headers: Mapping[str, str] | None = None) -> Response:
+    def response(self, scope: Scope, error: ProblemError, headers: Mapping[str, str] | None = None) -> Response:
         headers = dict(headers or {})
-        if refusal.retry_after:
-            headers["Retry-After"] = str(refusal.retry_after)
+        if error.retry_after:
+            headers["Retry-After"] = str(error.retry_after)
         if job_id := scope.get("tokenspool.job_id"):
             headers["X-Job-Id"] = job_id
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         render = next((shape.render for shape in self._shapes if shape.applies(scope["method"], path)), error_json)
-        return Response(render(refusal.problem), refusal.problem.status, headers, "application/json")
+        return Response(render(error.problem), error.problem.status, headers, "application/json")
 
     async def _handle(self, request: Request, error: Exception) -> Response:
         match error:
-            case Refusal():
+            case ProblemError():
                 return self.response(request.scope, error)
             case RequestValidationError():
                 return self.response(request.scope, invalid(error.errors(), skip=1))

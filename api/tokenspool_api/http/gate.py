@@ -12,9 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenspool_api.http.errors import CLIENT_LEFT, ErrorResponses
 from tokenspool_api.http.sse import come_back_later
-from tokenspool_shared.errors import Refusal
+from tokenspool_shared.errors import ProblemError, StoreUnavailable
 from tokenspool_shared.requests import Priority
-from tokenspool_shared.store.database import StoreUnavailable
 
 Headers = Mapping[bytes, bytes]
 
@@ -102,15 +101,15 @@ class Gate:
                 app = _preflight(headers)
             else:
                 scope["tokenspool.caller"] = await self._rules.admit(scope, headers)
-        except Refusal as refusal:
-            app = self._refused(scope, refusal)
+        except ProblemError as error:
+            app = self._refused(scope, error)
         await app(scope, receive, send_counted)
         if not answered:
             await Response(status_code=CLIENT_LEFT)(scope, receive, send_counted)
         return None
 
-    def _refused(self, scope: Scope, refusal: Refusal) -> Response:
-        if isinstance(refusal, StoreUnavailable) and is_job_stream(scope):
+    def _refused(self, scope: Scope, error: ProblemError) -> Response:
+        if isinstance(error, StoreUnavailable) and is_job_stream(scope):
             return come_back_later()
-        challenge = {"WWW-Authenticate": "Bearer"} if refusal.problem.status == 401 else None
-        return self._errors.response(scope, refusal, challenge)
+        challenge = {"WWW-Authenticate": "Bearer"} if error.problem.status == 401 else None
+        return self._errors.response(scope, error, challenge)

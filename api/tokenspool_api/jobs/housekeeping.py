@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from tokenspool_shared.store.database import StoreUnavailable
+from tokenspool_shared.errors import StoreUnavailable
 
 logger = logging.getLogger(__name__)
 

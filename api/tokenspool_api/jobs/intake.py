@@ -9,10 +9,10 @@ import orjson
 from tokenspool_api.http.gate import Caller
 from tokenspool_api.jobs.catalog import Catalog
 from tokenspool_api.jobs.dialect import JobBody
-from tokenspool_shared.errors import Refusal
+from tokenspool_shared.errors import ProblemError, Refusal, StoreFull, StoreUnavailable
 from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest, Priority
 from tokenspool_shared.settings.api import ApiSettings
-from tokenspool_shared.store.database import AsyncDatabase, StoreFull, StoreUnavailable
+from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.jobs.records import Envelope, JobRecord, Submission
 from tokenspool_shared.store.jobs.store import Admission, JobStore, Verdict
 
@@ -122,7 +122,7 @@ class Intake:
         logger.debug("Job accepted", extra={"job_id": record.id})
         return record
 
-    def _refusal(self, verdict: Verdict, model: str, caller: Caller) -> Refusal:
+    def _refusal(self, verdict: Verdict, model: str, caller: Caller) -> ProblemError:
         match verdict:
             case "conflict":
                 message = "This Idempotency-Key was used with another body. Use a new key for a new job."

@@ -4,9 +4,8 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 
-from tokenspool_shared.errors import Refusal
+from tokenspool_shared.errors import Refusal, StoreUnavailable
 from tokenspool_shared.events import QueuedEvent
-from tokenspool_shared.store.database import StoreUnavailable
 from tokenspool_shared.store.jobs.records import JobRecord, LogEntry
 from tokenspool_shared.store.jobs.store import JobStore, LogPage
 from tokenspool_shared.store.jobs.subscriber import Listener, Subscriber

@@ -16,10 +16,9 @@ from tokenspool_api.http.sse import COMMENT, RECONNECT, EventStream, come_back_l
 from tokenspool_api.jobs.dialect import Dialects
 from tokenspool_api.jobs.relay import Relay, job_not_found
 from tokenspool_api.jobs.runner import JobRunner
-from tokenspool_shared.errors import Refusal
+from tokenspool_shared.errors import ProblemError, Refusal, StoreUnavailable
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.jobs import STATUSES, Job, Status
-from tokenspool_shared.store.database import StoreUnavailable
 from tokenspool_shared.store.jobs.records import JobRecord
 from tokenspool_shared.store.jobs.store import JobStore
 
@@ -173,5 +172,5 @@ async def _chunks(relay: Relay, dialects: Dialects, job_id: str, after: int) -> 
                     yield frame(job.model_dump_json().encode(), "done", done.seq)
                     return
         yield RECONNECT
-    except Refusal as refusal:
-        yield RECONNECT if refusal.retry_after else frame(error_json(refusal.problem), "error")
+    except ProblemError as error:
+        yield RECONNECT if error.retry_after else frame(error_json(error.problem), "error")

@@ -16,7 +16,7 @@ from tokenspool_api.jobs.dialect import Dialects, JobBody, Translator
 from tokenspool_api.jobs.housekeeping import Housekeeping
 from tokenspool_api.jobs.intake import Intake
 from tokenspool_api.jobs.relay import Relay
-from tokenspool_shared.errors import Problem, Refusal
+from tokenspool_shared.errors import Problem, ProblemError, Refusal
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.store.jobs.records import JobRecord
 from tokenspool_shared.store.jobs.store import JobStore
@@ -98,10 +98,10 @@ class JobRunner:
                             yield chunk or COMMENT
                 record = await self.relay.final(job_id)
             yield translator.closing(_completed(record))
-        except Refusal as refusal:
+        except ProblemError as error:
             if not opened:
                 raise
-            yield translator.failure(refusal.problem)
+            yield translator.failure(error.problem)
 
     @contextmanager
     def _cancelled_if_abandoned(self, job_id: str, background: bool) -> Iterator[None]:

@@ -4,8 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from tokenspool_api.operations.reloads import POLL_S, Reloads, load_failure
-from tokenspool_shared.errors import Refusal
-from tokenspool_shared.store.database import StoreUnavailable
+from tokenspool_shared.errors import Refusal, StoreUnavailable
 from tokenspool_shared.store.fleet.store import FleetStore
 from tokenspool_shared.workers import Command, WorkerReport
 

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from tokenspool_shared.errors import Refusal
+from tokenspool_shared.errors import Refusal, StoreUnavailable
 from tokenspool_shared.models import ModelConfig, Reload
-from tokenspool_shared.store.database import StoreUnavailable
 from tokenspool_shared.store.fleet.store import FleetStore
 from tokenspool_shared.workers import Command, WorkerReport
 

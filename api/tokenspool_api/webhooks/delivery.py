@@ -13,10 +13,11 @@ from tokenspool_api.jobs.intake import WEBHOOK_OUTBOX
 from tokenspool_api.webhooks.guard import AddressGuard
 from tokenspool_api.webhooks.sender import Failure, Sender, direct_transport
 from tokenspool_api.webhooks.signing import owner_key, signed_headers
+from tokenspool_shared.errors import StoreUnavailable
 from tokenspool_shared.jobs import Delivery, Job
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.store.batches.store import ID_PREFIX, BatchStore
-from tokenspool_shared.store.database import AsyncDatabase, StoreUnavailable
+from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.jobs.store import JobStore
 from tokenspool_shared.store.jobs.subscriber import Subscriber
 from tokenspool_shared.store.webhooks.store import WebhookStore

@@ -9,7 +9,7 @@ from typing import Any
 import redis
 from redis.exceptions import NoScriptError
 
-from tokenspool_shared.errors import Refusal
+from tokenspool_shared.errors import StoreFull, StoreUnavailable
 from tokenspool_shared.settings.store import StoreSettings
 from tokenspool_shared.store.address import Address
 from tokenspool_shared.store.cancellation import cancellable
@@ -22,18 +22,6 @@ _PASSING = ("read only replica", "MISCONF", "BUSY", "NOREPLICAS", "Link with MAS
 # The pool's other connections then lead nowhere either, and each would cost a failure of its own to find out.
 _WRONG_LINK = (redis.TimeoutError, redis.ReadOnlyError)
 _REST_S = 0.5
-
-
-class StoreUnavailable(Refusal):
-    """The call may or may not have taken effect. Every script is safe to run again."""
-
-    def __init__(self, code: str = "store_unavailable", message: str = "The job store is unreachable.") -> None:
-        super().__init__(code, f"{message} Try again shortly.", status=503, retry_after=1)
-
-
-class StoreFull(StoreUnavailable):
-    def __init__(self) -> None:
-        super().__init__("store_full", "The job store is out of memory until older jobs end or expire.")
 
 
 @contextmanager

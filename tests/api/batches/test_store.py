@@ -5,7 +5,7 @@ import pytest
 from tokenspool_shared.requests import GenerateRequest
 from tokenspool_shared.settings.store import StoreSettings
 from tokenspool_shared.store.batches.files import Upload
-from tokenspool_shared.store.batches.records import BatchOrder, LineKey, Step
+from tokenspool_shared.store.batches.records import LineKey, NewBatch, Step
 from tokenspool_shared.store.batches.store import BatchStore
 from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.jobs.records import Envelope, Submission
@@ -18,7 +18,7 @@ async def store(stack):
     await upload.write(b"lines")
     file = await upload.add("ann", "in.jsonl", "batch", 600, None)
     window = {"completion_window": "10m", "window_s": 600}
-    order = BatchOrder(owner="ann", input_file_id=file.id, endpoint="", ttl=600, metadata_json="{}", **window)
+    order = NewBatch(owner="ann", input_file_id=file.id, endpoint="", ttl=600, metadata_json="{}", **window)
     await BatchStore(database).create(order, {}, "ann", 1, 1)
     yield BatchStore(database)
     await database.close()

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
-from tokenspool_shared.store.database import StoreUnavailable
+from tokenspool_shared.errors import StoreUnavailable
 from tokenspool_shared.store.jobs.claims import ClaimStore
 from tokenspool_shared.workers import Command, WorkerReport, WorkerState
 from tokenspool_worker.runtime.attempts import Attempts

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from tokenspool_shared.errors import Problem
+from tokenspool_shared.errors import Problem, StoreUnavailable
 from tokenspool_shared.outputs import Output
-from tokenspool_shared.store.database import StoreUnavailable
 from tokenspool_shared.store.jobs.claims import ClaimStore, Write
 from tokenspool_worker.runtime.attempts import Attempt, Attempts
 

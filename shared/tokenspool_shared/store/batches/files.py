@@ -4,10 +4,10 @@ import secrets
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from tokenspool_shared.errors import Refusal
+from tokenspool_shared.errors import Refusal, StoreFull, StoreUnavailable
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.store.batches.indexes import read_record, record_fields, timed_id, walk_index
-from tokenspool_shared.store.database import AsyncDatabase, StoreFull, StoreUnavailable
+from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.keys import key
 from tokenspool_shared.store.script import Script
 
@@ -90,7 +90,7 @@ class Upload:
         del self._buffer[:CHUNK_BYTES]
         self._chunks += 1
 
-    def _lost(self) -> Refusal:
+    def _lost(self) -> StoreUnavailable:
         return StoreUnavailable("upload_lost", "The start of the upload was lost, after a long pause or a failover.")
 
 

@@ -24,7 +24,7 @@ class BatchError(Frozen):
     line: int | None = None
 
 
-class BatchOrder(Frozen):
+class NewBatch(Frozen):
     """What a batch is made from. `idempotency` and `digest` are as in a `Submission`."""
 
     owner: str
@@ -41,7 +41,7 @@ class BatchOrder(Frozen):
     digest: str | None = None
 
 
-class BatchRecord(BatchOrder):
+class BatchRecord(NewBatch):
     """A batch at one instant. `total` is None until its file has passed, and `cursor` is the next line's index."""
 
     id: str

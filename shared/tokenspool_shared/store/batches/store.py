@@ -10,10 +10,10 @@ from tokenspool_shared.store.batches.files import CHUNK_BYTES, new_file_id
 from tokenspool_shared.store.batches.indexes import read_record, record_fields, timed_id, walk_index
 from tokenspool_shared.store.batches.records import (
     BatchError,
-    BatchOrder,
     BatchRecord,
     EndedJob,
     LineKey,
+    NewBatch,
     Progress,
     Step,
 )
@@ -51,7 +51,7 @@ class BatchStore:
         self._database = database
 
     async def create(
-        self, order: BatchOrder, defaults: Mapping[str, Any], scope: str | None, max_active: int, max_fill: float
+        self, order: NewBatch, defaults: Mapping[str, Any], scope: str | None, max_active: int, max_fill: float
     ) -> tuple[BatchVerdict, BatchRecord | None]:
         """`scope` is whose files may be used. A retry has its parent's defaults."""
         arguments = {"id": timed_id(ID_PREFIX), "batch": order.model_dump(exclude_none=True), "scope": scope}
