@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.interface import SamplingParams, SequenceRequest
-from tokenspool_worker.engines.transformers.assembly import assemble
+from tokenspool_worker.engines.transformers.load import assemble
 
 VOCAB = 300
 GREEDY = SamplingParams(temperature=0)

@@ -38,7 +38,8 @@ def run(args: argparse.Namespace) -> int:
     if args.public and args.push_to_hub is None:
         raise StartError("--public applies only with --push-to-hub.")
     require_extra("worker")
-    from tokenspool_worker.engines.transformers.loading.saving import check_push, push_folder, save_quantized
+    from tokenspool_worker.checkpoints.hub import check_push, push_folder
+    from tokenspool_worker.engines.registry import save_quantized
 
     if args.push_to_hub is not None:
         check_push(args.push_to_hub, settings)

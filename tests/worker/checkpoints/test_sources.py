@@ -12,7 +12,7 @@ from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressRep
 from tests.worker.checkpoints.mock_hub import TOKEN
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.checkpoints.download_progress import progress_class
+from tokenspool_worker.checkpoints.hub import progress_class
 from tokenspool_worker.checkpoints.sources import fetch_model
 
 SMALL = {"config.json": b"{}", "tokenizer.json": b"{}"}

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.tiny_models import prompt, request, run, stock_greedy, stock_logprobs, tiny_engine, tiny_model
 from tokenspool_worker.engines.interface import SamplingParams
-from tokenspool_worker.engines.transformers.runners.varlen_kernel import takes_pages
+from tokenspool_worker.engines.transformers.runners.attention import takes_pages
 
 pytestmark = pytest.mark.gpu
 

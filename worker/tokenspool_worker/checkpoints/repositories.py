@@ -16,8 +16,7 @@ from huggingface_hub.utils._validators import validate_repo_id
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.checkpoints.download_progress import progress_class
-from tokenspool_worker.checkpoints.hub_errors import check_token, explain
+from tokenspool_worker.checkpoints.hub import check_token, explain, progress_class
 
 log = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.installation import install_command
@@ -55,8 +56,8 @@ def choose_engine(settings: ModelSettings) -> str:
         return "llama-server"
 
     _require_libraries("transformers")
+    from tokenspool_worker.checkpoints.encoders import encoder_kind
     from tokenspool_worker.checkpoints.sources import fetch_model
-    from tokenspool_worker.engines.encoders.layout import encoder_kind
 
     source = fetch_model(settings.model, settings, weights=False)
     if source.gguf_file:
@@ -64,6 +65,13 @@ def choose_engine(settings: ModelSettings) -> str:
     if _installed("vllm") and _has_gpu(settings) and encoder_kind(source) is None:
         return "vllm"
     return "transformers"
+
+
+def save_quantized(settings: ModelSettings, output: Path) -> None:
+    """Save a copy of the model in a new folder, quantised by the transformers engine as the settings say."""
+    from tokenspool_worker.engines.transformers.loading import saving
+
+    saving.save_quantized(settings, output)
 
 
 def _installed(library: str) -> bool:

@@ -7,10 +7,8 @@ import pytest
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.sources import Source
-from tokenspool_worker.engines.exllamav2.checkpoint import check_checkpoint, in_older_spelling
-from tokenspool_worker.engines.exllamav2.load import load
-from tokenspool_worker.engines.exllamav2.options import read_options
-from tokenspool_worker.engines.exllamav2.rope import stretch
+from tokenspool_worker.engines.exllamav2.load import check_checkpoint, in_older_spelling, load
+from tokenspool_worker.engines.exllamav2.options import read_options, stretch
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tokenspool_shared.errors import Refusal, StartError
 from tokenspool_shared.requests import Grammar
 from tokenspool_worker.engines.llama_server.program import find_program
 from tokenspool_worker.engines.registry import load_model
-from tokenspool_worker.engines.streamed_batch import EngineDied
+from tokenspool_worker.engines.support.streams import EngineDied
 
 pytestmark = pytest.mark.engines
 

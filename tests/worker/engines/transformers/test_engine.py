@@ -16,16 +16,15 @@ from tests.support.tiny_models import (
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.models import EngineLoad
 from tokenspool_shared.requests import Grammar
+from tokenspool_worker.engines.decoding.logits import Logits
 from tokenspool_worker.engines.interface import SamplingParams
 from tokenspool_worker.engines.transformers.engine import TransformersEngine
-from tokenspool_worker.engines.transformers.logits import Logits
-from tokenspool_worker.engines.transformers.pages import PagePool
-from tokenspool_worker.engines.transformers.runners.gather_kernel import GatherKernel
+from tokenspool_worker.engines.transformers.runners.attention import GatherKernel
 from tokenspool_worker.engines.transformers.runners.packed import PackedRunner
-from tokenspool_worker.engines.transformers.scheduler import Scheduler
-from tokenspool_worker.engines.transformers.speculation.ngram import NgramProposer
+from tokenspool_worker.engines.transformers.scheduler import PagePool, Scheduler
+from tokenspool_worker.engines.transformers.speculation.estimates import StepCost
+from tokenspool_worker.engines.transformers.speculation.proposers import NgramProposer
 from tokenspool_worker.engines.transformers.speculation.speculator import Speculator
-from tokenspool_worker.engines.transformers.speculation.step_cost import StepCost
 
 both_kernels = pytest.mark.parametrize("kernels", ["native", "plain"])
 # At 4 KB a token, a megabyte holds 256 tokens.

@@ -2,9 +2,8 @@ import random
 
 import pytest
 
-from tokenspool_worker.engines.transformers.pages import PagePool
-from tokenspool_worker.engines.transformers.scheduler import Scheduler
-from tokenspool_worker.engines.transformers.sequence import Sequence
+from tokenspool_worker.engines.decoding.sequence import Sequence
+from tokenspool_worker.engines.transformers.scheduler import PagePool, Scheduler
 
 PAGE = 4
 

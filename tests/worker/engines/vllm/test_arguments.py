@@ -6,8 +6,7 @@ import pytest
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.vllm.arguments import engine_arguments
-from tokenspool_worker.engines.vllm.parallel import check_parallel_sizes
+from tokenspool_worker.engines.vllm.arguments import check_parallel_sizes, engine_arguments
 
 SHAPE = {"heads": 28, "kv_heads": 4, "layers": 6}
 

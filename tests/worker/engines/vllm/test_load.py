@@ -9,7 +9,7 @@ from tests.worker.engines.conformance.setups import settings_for, started
 from tokenspool_shared.errors import Refusal, StartError
 from tokenspool_worker.checkpoints.sources import fetch_model
 from tokenspool_worker.engines.registry import load_model
-from tokenspool_worker.engines.streamed_batch import EngineDied
+from tokenspool_worker.engines.support.streams import EngineDied
 from tokenspool_worker.engines.vllm.load import engine_config
 
 pytestmark = pytest.mark.engines

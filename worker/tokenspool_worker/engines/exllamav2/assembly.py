@@ -15,11 +15,9 @@ from tokenspool_shared.errors import StartError
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.files import read_json_object
-from tokenspool_worker.engines.checks import choose_speculation
-from tokenspool_worker.engines.exllamav2.engine import Generator
-from tokenspool_worker.engines.exllamav2.options import PAGE_SIZE, Options
-from tokenspool_worker.engines.exllamav2.rope import stretch
-from tokenspool_worker.engines.exllamav2.salting import UnsaltingModel
+from tokenspool_worker.engines.exllamav2.engine import Generator, UnsaltingModel
+from tokenspool_worker.engines.exllamav2.options import PAGE_SIZE, Options, stretch
+from tokenspool_worker.engines.support.settings import choose_speculation
 
 log = logging.getLogger(__name__)
 

@@ -1,20 +1,89 @@
 """ExLlamaV2's dynamic generator behind the engine interface."""
 
 import gc
+import hashlib
+import logging
 import secrets
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import torch
-from exllamav2.generator import ExLlamaV2DynamicGenerator
+from exllamav2 import ExLlamaV2
+from exllamav2.generator import ExLlamaV2DynamicGenerator, ExLlamaV2DynamicJob
 
+from tokenspool_shared.errors import Problem, Refusal
 from tokenspool_shared.models import EngineLoad, ModelInfo
-from tokenspool_worker.engines.checks import finish_on_arrival, fitted
-from tokenspool_worker.engines.exllamav2.job import Job
+from tokenspool_worker.engines.decoding.continuation import Continuation
+from tokenspool_worker.engines.decoding.grammar import GrammarCompiler
+from tokenspool_worker.engines.decoding.logits import Logits
+from tokenspool_worker.engines.decoding.requests import finish_on_arrival, fitted, joined
 from tokenspool_worker.engines.interface import SequenceRequest, Update
-from tokenspool_worker.engines.joining import joined
-from tokenspool_worker.engines.transformers.continuation import Continuation
-from tokenspool_worker.engines.transformers.grammar import GrammarCompiler
+
+log = logging.getLogger(__name__)
+
+_ID_BITS = 24
+# A job takes its pages up front. One that could run to the context's end would keep all the others waiting.
+STRETCH_TOKENS = 512
+
+
+def salted(token_ids: Sequence[int], salt: str) -> torch.Tensor:
+    """The ids as [1, tokens], marked so that owners share no cached prefix, which ExLlamaV2 has no means for.
+
+    It finds a prefix by comparing and hashing ids from the first one on. So the salt goes in the unused high bits of
+    the first id, and `UnsaltingModel` takes it off again.
+    """
+    mark = int.from_bytes(hashlib.sha256(salt.encode()).digest()) % 2 ** (63 - _ID_BITS)
+    return torch.tensor([[token_ids[0] | mark << _ID_BITS, *token_ids[1:]]], dtype=torch.long)
+
+
+class UnsaltingModel(ExLlamaV2):  # type: ignore[misc]
+    def forward_chunk(self, input_ids: torch.Tensor, *arguments: Any, **named: Any) -> Any:
+        return super().forward_chunk(input_ids & (2**_ID_BITS - 1), *arguments, **named)
+
+
+class Job(ExLlamaV2DynamicJob):  # type: ignore[misc]
+    """Part of one sequence, sampled by `Continuation`: ExLlamaV2's sampler can restore neither noise nor a grammar."""
+
+    def __init__(self, continuation: Continuation, salt: str, *, draft_tokens: int, vocab_size: int) -> None:
+        self.continuation = continuation
+        self.salt = salt
+        self.ended = False
+        self._vocab_size = vocab_size
+        self._updates: list[Update] = []
+        self._drafts_reported = (0, 0)
+        # The generator stops short by the length of a draft.
+        most = min(continuation.remaining, STRETCH_TOKENS) + draft_tokens
+        super().__init__(salted(continuation.sequence.tokens, salt), max_new_tokens=most)
+
+    def receive_logits(self, logits: torch.Tensor) -> tuple[torch.Tensor, Any, Any, Any, bool]:
+        """The token drawn from logits [1, 1, padded vocabulary], three unused outputs, and whether it is the last."""
+        sequence = self.continuation.sequence
+        sequence.cached = self.cached_pages * self.generator.page_size + self.cached_tokens
+        try:
+            update = self.continuation.extend(Logits(logits[0, :, : self._vocab_size]), 0, ())
+        except Refusal as refusal:
+            update = Update(sequence.id, error=refusal.problem)
+        except Exception:
+            log.exception("Sequence %s failed", sequence.id)
+            problem = Problem(code="engine_error", message="Sampling failed. See the worker's log.", status=500)
+            update = Update(sequence.id, error=problem)
+        self._updates.append(update)
+        self.ended = bool(update.finish or update.error)
+        return torch.tensor([sequence.tokens[-1:]]), None, None, None, self.ended
+
+    def take_updates(self) -> list[Update]:
+        updates, self._updates = self._updates, []
+        if not updates:
+            return []
+        drafted, accepted = self._drafts_reported
+        self._drafts_reported = (self.accepted_draft_tokens + self.rejected_draft_tokens, self.accepted_draft_tokens)
+        drafts = Update(
+            self.continuation.sequence.id,
+            drafted_tokens=self._drafts_reported[0] - drafted,
+            accepted_tokens=self._drafts_reported[1] - accepted,
+        )
+        return [drafts, *updates]
 
 
 class Generator(ExLlamaV2DynamicGenerator):  # type: ignore[misc]
@@ -88,7 +157,7 @@ class ExLlamaV2Engine:
         job = Job(continuation, salt, draft_tokens=generator.num_draft_tokens, vocab_size=self._info.vocab_size)
         generator.enqueue(job)
         self._jobs[continuation.request.id] = job
-        # `_jobs` keeps the order of arrival, so a sequence's next stretch starts while its pages are still cached.
+        # `_jobs` keeps the order of arrival, so a sequence's next job starts while its pages are still cached.
         arrival = {id(each): index for index, each in enumerate(self._jobs.values())}
         generator.pending_jobs.sort(key=lambda each: (each.continuation.request.priority, arrival[id(each)]))
 

@@ -1,14 +1,18 @@
-"""The `exllamav2` engine's options."""
+"""The `exllamav2` engine's options, and the RoPE scaling that follows from them."""
 
+import math
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeFloat, PositiveFloat, ValidationError
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.checks import choose_speculation, gpu_index, refuse_settings
+from tokenspool_worker.engines.support.settings import choose_speculation, gpu_index, refuse_settings
 
 PAGE_SIZE = 256
+# An empirical fit, in common use with ExLlama: a context r times the trained one wants alpha = A r² + B r + C.
+_A, _B, _C = 0.28833, 0.80541, -0.13436
 
 
 def _gigabytes(value: Any) -> Any:
@@ -63,3 +67,21 @@ def read_options(settings: ModelSettings) -> Options:
     if options.gpu_split:
         raise StartError(f"--device {settings.device} names one GPU, and gpu_split several. Leave out one of the two.")
     return options.model_copy(update={"gpu_split": [0.0] * index + [1e6]})
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """`scale` divides the positions. `alpha` raises the base of the frequencies, which needs no fine-tuning."""
+
+    scale: float = 1.0
+    alpha: float = 1.0
+
+
+def stretch(context: int, trained: int, *, scale: float | None, alpha: float | None) -> Stretch:
+    """A value that is not given covers whatever the other leaves of the way from `trained` to `context`."""
+    ratio = context / trained
+    if alpha is None:
+        rest = ratio / (scale or 1)
+        return Stretch(scale or 1.0, max(1.0, _A * rest**2 + _B * rest + _C) if rest > 1 else 1.0)
+    covered = (math.sqrt(_B**2 + 4 * _A * (alpha - _C)) - _B) / (2 * _A) if alpha > 1 else 1.0
+    return Stretch(scale or max(1.0, ratio / covered), alpha)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.checks import choose_speculation, gpu_index, refuse_settings
 from tokenspool_worker.engines.llama_server.metadata import Metadata
+from tokenspool_worker.engines.support.settings import choose_speculation, gpu_index, refuse_settings
 
 _DEFAULT_CACHE_MB = 4096
 _LEAST_DEFAULT_CONTEXT = 2048

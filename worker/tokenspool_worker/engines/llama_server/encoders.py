@@ -10,7 +10,7 @@ import numpy as np
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.requests import Prompt
-from tokenspool_worker.engines.encoders.inputs import share_room
+from tokenspool_worker.engines.decoding.requests import share_room
 from tokenspool_worker.engines.interface import Encoding
 from tokenspool_worker.engines.llama_server.supervisor import Supervisor
 

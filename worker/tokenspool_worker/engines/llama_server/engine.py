@@ -5,15 +5,14 @@ from contextlib import aclosing
 
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.models import EngineLoad, ModelInfo
-from tokenspool_worker.engines.checks import finish_on_arrival, fitted
+from tokenspool_worker.engines.decoding.requests import finish_on_arrival, fitted
 from tokenspool_worker.engines.interface import SequenceRequest, Update
 from tokenspool_worker.engines.llama_server.client import CompletionClient
 from tokenspool_worker.engines.llama_server.sampling import sampling_fields
-from tokenspool_worker.engines.llama_server.sequence import ServerSequence
+from tokenspool_worker.engines.llama_server.sequence import ServerSequence, UnsentTokens
 from tokenspool_worker.engines.llama_server.slots import Slots
 from tokenspool_worker.engines.llama_server.supervisor import Supervisor
-from tokenspool_worker.engines.llama_server.unsent import UnsentTokens
-from tokenspool_worker.engines.streamed_batch import StreamedBatch
+from tokenspool_worker.engines.support.streams import StreamedBatch
 from tokenspool_worker.text.tokenizer import Tokenizer
 
 

@@ -7,7 +7,6 @@ from tokenspool_shared.errors import StartError
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.sources import Source, fetch_model
-from tokenspool_worker.engines.checks import choose_speculation, refuse_settings
 from tokenspool_worker.engines.interface import LoadedEmbedder, LoadedGenerator, LoadedModel, LoadedReranker
 from tokenspool_worker.engines.llama_server.arguments import check_settings, server_arguments, slot_context
 from tokenspool_worker.engines.llama_server.encoders import LlamaServerEmbedder, LlamaServerReranker
@@ -16,6 +15,7 @@ from tokenspool_worker.engines.llama_server.metadata import Metadata, read_metad
 from tokenspool_worker.engines.llama_server.program import find_program
 from tokenspool_worker.engines.llama_server.sampling import ENGINE_SAMPLING
 from tokenspool_worker.engines.llama_server.supervisor import Supervisor
+from tokenspool_worker.engines.support.settings import choose_speculation, refuse_settings
 from tokenspool_worker.text.hub_tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)

@@ -8,12 +8,12 @@ import torch
 
 from tokenspool_shared.errors import Problem, Refusal
 from tokenspool_shared.models import EngineLoad
+from tokenspool_worker.engines.decoding.continuation import Continuation
+from tokenspool_worker.engines.decoding.grammar import GrammarCompiler
+from tokenspool_worker.engines.decoding.logits import Logits
+from tokenspool_worker.engines.decoding.requests import check_request
+from tokenspool_worker.engines.decoding.sampler import Draw, pick_all
 from tokenspool_worker.engines.interface import SequenceRequest, Update
-from tokenspool_worker.engines.transformers.batch_sampler import Draw, pick_all
-from tokenspool_worker.engines.transformers.continuation import Continuation
-from tokenspool_worker.engines.transformers.grammar import GrammarCompiler
-from tokenspool_worker.engines.transformers.logits import Logits
-from tokenspool_worker.engines.transformers.request_check import check_request
 from tokenspool_worker.engines.transformers.runners.runner import Chunk, Runner
 from tokenspool_worker.engines.transformers.scheduler import Scheduler, Span
 from tokenspool_worker.engines.transformers.speculation.speculator import Speculator

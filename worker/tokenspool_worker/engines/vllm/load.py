@@ -7,12 +7,16 @@ from typing import Any
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.checkpoints.encoders import encoder_kind
 from tokenspool_worker.checkpoints.sources import Source, fetch_model
-from tokenspool_worker.engines.checks import choose_speculation, gpu_index
-from tokenspool_worker.engines.encoders.layout import encoder_kind
 from tokenspool_worker.engines.interface import LoadedGenerator
-from tokenspool_worker.engines.vllm.arguments import check_settings, engine_arguments, engine_options
-from tokenspool_worker.engines.vllm.parallel import check_parallel_sizes
+from tokenspool_worker.engines.support.settings import choose_speculation, gpu_index
+from tokenspool_worker.engines.vllm.arguments import (
+    check_parallel_sizes,
+    check_settings,
+    engine_arguments,
+    engine_options,
+)
 from tokenspool_worker.text.hub_tokenizer import load_tokenizer
 
 # Output that is replayed reaches vLLM as prompt, which neither advances a grammar nor counts towards a penalty.
@@ -33,8 +37,7 @@ def load(settings: ModelSettings) -> LoadedGenerator:
     source = fetch_model(settings.model, settings)
     config = engine_config(settings, source, fetch_model(draft_name, settings) if draft_name else None)
 
-    from tokenspool_worker.engines.vllm.engine import VllmEngine
-    from tokenspool_worker.engines.vllm.runtime import Runtime
+    from tokenspool_worker.engines.vllm.engine import Runtime, VllmEngine
 
     runtime = Runtime(config)
     info = _describe(settings, runtime.llm.vllm_config, f"{source.fingerprint}:{tokenizer.fingerprint}")

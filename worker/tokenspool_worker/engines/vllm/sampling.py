@@ -9,7 +9,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.grammars import check_grammar
 from tokenspool_shared.requests import Grammar
-from tokenspool_worker.engines.checks import derive_seed
+from tokenspool_worker.engines.decoding.requests import derive_seed
 from tokenspool_worker.engines.interface import SequenceRequest
 
 # vLLM checks this only in its model runner, where the error would take the whole engine down.

@@ -4,7 +4,7 @@ import numpy as np
 
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.sources import fetch_model
-from tokenspool_worker.engines.encoders.load import load_encoder
+from tokenspool_worker.engines.transformers.encoders.load import load_encoder
 
 
 def load(name, **settings):

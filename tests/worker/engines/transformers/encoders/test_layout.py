@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 
 from tests.worker.engines.transformers.encoders.loading import load, vectors
 from tokenspool_shared.errors import StartError
+from tokenspool_worker.checkpoints.encoders import encoder_kind
 from tokenspool_worker.checkpoints.sources import Source
-from tokenspool_worker.engines.encoders.layout import encoder_kind
 
 TEXTS = ["a", "Some Words", "far more letters than this small model has any room for"]
 SIZES = {"vocab_size": 57, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 0}

@@ -5,8 +5,8 @@ import torch
 from transformers import BertConfig
 from transformers.models.bert.modeling_bert import BertIntermediate
 
-from tokenspool_worker.engines.encoders import onednn
-from tokenspool_worker.engines.encoders.onednn import use_onednn
+from tokenspool_worker.engines.transformers.encoders import onednn
+from tokenspool_worker.engines.transformers.encoders.onednn import use_onednn
 
 
 @pytest.mark.parametrize("room_to_pack", [0, 2**20])

@@ -6,7 +6,7 @@ from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.sources import fetch_model
 from tokenspool_worker.engines.interface import SamplingParams, SequenceRequest
 from tokenspool_worker.engines.transformers.load import load
-from tokenspool_worker.engines.transformers.loading.causal import load_causal_lm
+from tokenspool_worker.engines.transformers.loading.pretrained import load_causal_lm
 
 PROMPT = list(range(40, 70))
 

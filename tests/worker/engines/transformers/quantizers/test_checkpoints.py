@@ -15,7 +15,7 @@ from tests.worker.engines.transformers.quantizers.running import (
     load_model,
 )
 from tokenspool_shared.errors import StartError
-from tokenspool_worker.engines.transformers.loading.footprint import weights_bytes
+from tokenspool_worker.engines.transformers.loading.description import weights_bytes
 
 pytestmark = pytest.mark.engines
 

@@ -7,7 +7,7 @@ from tests.worker.checkpoints.mock_hub import TOKEN
 from tests.worker.engines.transformers.quantizers.running import assert_generates_like, load_engine, load_model, logits
 from tokenspool.main import main
 from tokenspool_shared.errors import StartError
-from tokenspool_worker.engines.transformers.loading.footprint import weights_bytes
+from tokenspool_worker.engines.transformers.loading.description import weights_bytes
 
 pytestmark = pytest.mark.engines
 

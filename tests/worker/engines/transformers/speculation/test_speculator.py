@@ -3,13 +3,12 @@ from dataclasses import replace
 import pytest
 
 from tests.support.tiny_models import GREEDY, prompt, request, run, tiny_engine
+from tokenspool_worker.engines.decoding.continuation import Continuation
 from tokenspool_worker.engines.interface import SamplingParams
-from tokenspool_worker.engines.transformers.continuation import Continuation
-from tokenspool_worker.engines.transformers.pages import PagePool
-from tokenspool_worker.engines.transformers.scheduler import Scheduler
-from tokenspool_worker.engines.transformers.speculation.ngram import NgramProposer
+from tokenspool_worker.engines.transformers.scheduler import PagePool, Scheduler
+from tokenspool_worker.engines.transformers.speculation.estimates import StepCost
+from tokenspool_worker.engines.transformers.speculation.proposers import NgramProposer
 from tokenspool_worker.engines.transformers.speculation.speculator import Speculator
-from tokenspool_worker.engines.transformers.speculation.step_cost import StepCost
 
 # Few tokens are likely, so that texts repeat themselves and drafts are sometimes right.
 NARROW = dict.fromkeys(range(3), 8.0)

@@ -1,7 +1,11 @@
-"""A model's config, with the operator's changes. It needs no weights, so its faults show before the download."""
+"""Reads a model's config with the operator's changes. It needs no weights, so its faults show before the download."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
@@ -9,10 +13,10 @@ from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.files import read_json_object
 from tokenspool_worker.checkpoints.sources import Source
-from tokenspool_worker.engines.transformers.loading.failures import explained
-from tokenspool_worker.engines.transformers.loading.options import LoadOptions, LoadPlan
+from tokenspool_worker.engines.transformers.loading.options import LoadOptions, LoadPlan, require_packages
 from tokenspool_worker.engines.transformers.loading.packed import CONFIG_KEY, CONSTRUCTOR_OPTIONS, read_packing
-from tokenspool_worker.engines.transformers.loading.quantization import require_packages
+
+log = logging.getLogger(__name__)
 
 
 def check_checkpoint(source: Source, settings: ModelSettings, plan: LoadPlan) -> None:
@@ -89,3 +93,24 @@ def _scale_rope(config: PreTrainedConfig, options: LoadOptions, source: Source) 
             config.original_max_position_embeddings = trained
     config.rope_parameters = stored | {"full_attention": rope} if "full_attention" in stored else rope
     config.validate_rope()
+
+
+@contextmanager
+def explained(source: Source) -> Iterator[None]:
+    """Turn a library's failure to load a model into a `StartError` with the cause and the fix."""
+    try:
+        yield
+    except StartError:
+        raise
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise StartError(
+            f"The model {source.name!r} does not fit in memory. Use --quantize, a smaller model, "
+            "or several GPUs with --engine-option device_map=auto."
+        ) from error
+    except Exception as error:
+        log.debug("The model failed to load", exc_info=True)
+        cause = " ".join(str(error).split())[:500].rstrip(".")
+        raise StartError(
+            f"Cannot load the model {source.name!r}: {type(error).__name__}: {cause}. "
+            "Check its files and the engine options; --log-level debug shows the traceback."
+        ) from error

@@ -1,10 +1,15 @@
-"""What a loaded model says about itself."""
+"""Describes a loaded model, and counts the memory that its weights take."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
+
+import torch
 
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.transformers.loading.footprint import weights_bytes
+
+# Where bitsandbytes and HQQ keep scales that are neither parameters nor buffers.
+_SIDE_TABLES = ("quant_state", "absmax", "state2", "SCB", "meta")
 
 
 def describe(
@@ -32,3 +37,25 @@ def describe(
         device=",".join(sorted({str(parameter.device) for parameter in model.parameters()})),
         weights_bytes=weights_bytes(model),
     )
+
+
+def weights_bytes(model: torch.nn.Module) -> int:
+    """Packed weights count as packed, with their scales, and tied ones count once."""
+    roots = [*model.parameters(), *model.buffers(), *model.modules()]
+    sizes = {(tensor.device, tensor.data_ptr()): tensor.nbytes for root in roots for tensor in _plain_tensors(root)}
+    return sum(sizes.values())
+
+
+def _plain_tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, dict):
+        inner = list(value.values())
+    elif hasattr(value, "__tensor_flatten__"):
+        # quanto's tensors claim the type and shape of the weights that they stand for.
+        inner = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+    else:
+        if isinstance(value, torch.Tensor):
+            yield value
+        inner = [getattr(value, name, None) for name in _SIDE_TABLES]
+    for entry in inner:
+        if entry is not None:
+            yield from _plain_tensors(entry)

@@ -1,6 +1,7 @@
-"""The engine options that shape a load, checked without touching the model."""
+"""The engine options and quantisations that shape a load, checked without touching the model."""
 
 import difflib
+import importlib.util
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,15 +10,20 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tokenspool_shared.errors import StartError
+from tokenspool_shared.installation import install_command
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.devices import require_gpu, resolve_device
-from tokenspool_worker.engines.transformers.loading.quantization import (
-    Quantization,
-    is_installed,
-    parse_quantization,
-    require_packages,
-)
+from tokenspool_worker.engines.support.devices import require_gpu, resolve_device
 
+LEVELS = {"bitsandbytes": (8, 4), "quanto": (8, 4, 2), "hqq": (8, 4, 3, 2, 1)}
+# A method's or a checkpoint format's modules, and our extra that installs them.
+_PACKAGES = {
+    "bitsandbytes": (("bitsandbytes",), "bitsandbytes"),
+    "quanto": (("optimum.quanto",), "quanto"),
+    "hqq": (("hqq",), "hqq"),
+    "awq": (("gptqmodel",), "gptq"),
+    "gptq": (("gptqmodel", "optimum.gptq"), "gptq"),
+    "gguf": (("gguf",), "gguf"),
+}
 ENGINE_OWN_OPTIONS = ("kv_cache_dtype", "page_size")
 _SPREADS = ("auto", "balanced", "balanced_low_0", "sequential")
 _RUNS_CODE = "would let a model run its own code, which only --trust-remote-code may allow"
@@ -37,6 +43,45 @@ _REFUSED = {
     "load_in_8bit": "is set with --quantize bitsandbytes:8",
 }
 _NEEDS_QUANTIZE = {"group_size": "hqq", "quant_type": "bitsandbytes:4", "double_quant": "bitsandbytes:4"}
+
+
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    method: str
+    bits: int
+
+    def __str__(self) -> str:
+        return f"{self.method}:{self.bits}"
+
+
+def parse_quantization(text: str) -> Quantization:
+    method, _, level = text.strip().lower().partition(":")
+    if method not in LEVELS:
+        raise StartError(
+            f"--quantize {text!r} names no method of the transformers engine. Use METHOD:LEVEL with one of "
+            f"{', '.join(LEVELS)}. AWQ, GPTQ and GGUF checkpoints load without --quantize."
+        )
+    if level not in map(str, LEVELS[method]):
+        choices = ", ".join(f"{method}:{bits}" for bits in LEVELS[method])
+        raise StartError(f"--quantize {text!r} names no level that {method} has. Use one of {choices}.")
+    return Quantization(method, int(level))
+
+
+def require_packages(method: str) -> None:
+    modules, extra = _PACKAGES.get(method, ((), ""))
+    for module in modules:
+        if not is_installed(module):
+            raise StartError(
+                f"{method} weights need the package {module}, which is missing. "
+                f"Install it with: {install_command(extra)}"
+            )
+
+
+def is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
 
 
 class RopeScaling(BaseModel):

@@ -19,8 +19,7 @@ from tokenspool_shared.errors import StartError
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.sources import Source
-from tokenspool_worker.engines.transformers.loading.options import LoadPlan
-from tokenspool_worker.engines.transformers.loading.quantization import Quantization
+from tokenspool_worker.engines.transformers.loading.options import LoadPlan, Quantization
 
 CONFIG_KEY = "tokenspool_quantization"
 CONSTRUCTOR_OPTIONS = ("attn_implementation", "experts_implementation")

@@ -1,25 +1,65 @@
-"""Loading the weights of any transformers model, quantised or not."""
+"""Loads the weights of any transformers model, quantised or not."""
 
+import importlib
 import logging
 import sys
 from typing import Any
 
 import torch
 import transformers
-from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel, QuantoConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel, QuantoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils.logging import disable_progress_bar
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.sources import Source
-from tokenspool_worker.engines.transformers.loading.config import file_arguments
-from tokenspool_worker.engines.transformers.loading.failures import explained
-from tokenspool_worker.engines.transformers.loading.hub_kernels import import_bitsandbytes_without_hub_kernels
-from tokenspool_worker.engines.transformers.loading.options import LoadOptions, LoadPlan
+from tokenspool_worker.engines.transformers.loading.config import (
+    check_checkpoint,
+    explained,
+    file_arguments,
+    read_config,
+)
+from tokenspool_worker.engines.transformers.loading.options import (
+    LoadOptions,
+    LoadPlan,
+    Quantization,
+    is_installed,
+    plan_load,
+)
 from tokenspool_worker.engines.transformers.loading.packed import load_packed, packed_quantization
-from tokenspool_worker.engines.transformers.loading.quantization import Quantization
 
 log = logging.getLogger(__name__)
+
+
+def check_options(settings: ModelSettings) -> None:
+    """Raise `StartError` for all that is wrong whatever the model."""
+    plan_load(settings)
+
+
+def check_model(source: Source, settings: ModelSettings) -> PreTrainedConfig | None:
+    """Raise `StartError` for all that shows without the weights. The config is None for a GGUF file, which holds it."""
+    plan = plan_load(settings)
+    if source.gguf_file:
+        check_checkpoint(source, settings, plan)
+        return None
+    return _causal_config(source, settings, plan)
+
+
+def load_causal_lm(source: Source, settings: ModelSettings) -> PreTrainedModel:
+    plan = plan_load(settings)
+    return load_pretrained(AutoModelForCausalLM, source, _causal_config(source, settings, plan), settings, plan)
+
+
+def _causal_config(source: Source, settings: ModelSettings, plan: LoadPlan) -> PreTrainedConfig:
+    config = read_config(source, settings, plan)
+    own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if config.is_encoder_decoder or not (own_code or config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        raise StartError(
+            f"The model {source.name!r} is a {config.model_type} model, which cannot continue a text. "
+            "Choose a decoder-only language model, an embedding model or a reranker."
+        )
+    return config
 
 
 def load_pretrained(
@@ -114,3 +154,18 @@ def _check_quantized(model: PreTrainedModel, quantization: Quantization, source:
         )
     if any(".experts." in name and weight.ndim == 3 for name, weight in model.named_parameters()):
         log.warning("%s leaves this model's experts, and so most of its weights, as they are.", quantization.method)
+
+
+def import_bitsandbytes_without_hub_kernels() -> None:
+    """On some CPUs its import downloads and runs a kernel, unless it finds no `kernels` package."""
+    if "bitsandbytes" in sys.modules or not is_installed("bitsandbytes"):
+        return
+    hidden = sys.modules.get("kernels")
+    # None makes an import fail.
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if hidden:
+            sys.modules["kernels"] = hidden

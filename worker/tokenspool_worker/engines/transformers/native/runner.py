@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenspool_worker.engines.transformers.logits import Logits
-from tokenspool_worker.engines.transformers.native.structures import Batch
-from tokenspool_worker.engines.transformers.native.weights import PackedWeights, reserve
+from tokenspool_worker.engines.decoding.logits import Logits
+from tokenspool_worker.engines.transformers.native.weights import Batch, PackedWeights, reserve
 from tokenspool_worker.engines.transformers.runners.runner import Chunk
 
 

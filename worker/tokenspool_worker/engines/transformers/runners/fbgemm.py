@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from tokenspool_worker.engines.transformers.memory import discard
+from tokenspool_worker.engines.support.devices import discard
 from tokenspool_worker.engines.transformers.runners.runner import Unsuitable
 
 

@@ -5,10 +5,16 @@ from typing import Any
 
 import torch
 
-from tokenspool_worker.engines.transformers.logits import Logits
-from tokenspool_worker.engines.transformers.runners import attention
-from tokenspool_worker.engines.transformers.runners.attention import Attend, Kernel, KernelFactory, Scoring
-from tokenspool_worker.engines.transformers.runners.kv_cache import LayerCache, LayerShape
+from tokenspool_worker.engines.decoding.logits import Logits
+from tokenspool_worker.engines.transformers.runners.attention import (
+    IMPLEMENTATION,
+    Attend,
+    Kernel,
+    KernelFactory,
+    LayerCache,
+    LayerShape,
+    Scoring,
+)
 from tokenspool_worker.engines.transformers.runners.runner import Chunk, Unsuitable
 
 
@@ -16,8 +22,7 @@ class PackedRunner:
     paged = True
 
     def __init__(self, model: Any, name: str, kernel: KernelFactory, *, page_size: int, int8: bool) -> None:
-        attention.register()
-        model.set_attn_implementation(attention.IMPLEMENTATION)
+        model.set_attn_implementation(IMPLEMENTATION)
         self.name = name
         self.page_size = page_size
         self._model = model

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from tokenspool_worker.engines.transformers.logits import Row
+from tokenspool_worker.engines.decoding.logits import Row
 from tokenspool_worker.engines.transformers.runners.runner import Chunk, Runner, Unsuitable
 
 log = logging.getLogger(__name__)

@@ -9,13 +9,11 @@ from collections import abc
 from itertools import accumulate
 from operator import mul
 
-from tokenspool_worker.engines.transformers.continuation import Continuation
+from tokenspool_worker.engines.decoding.continuation import Continuation
+from tokenspool_worker.engines.decoding.sequence import Sequence
 from tokenspool_worker.engines.transformers.scheduler import Scheduler, Span
-from tokenspool_worker.engines.transformers.sequence import Sequence
-from tokenspool_worker.engines.transformers.speculation.draft_model import DraftModel
-from tokenspool_worker.engines.transformers.speculation.guess import Guess
-from tokenspool_worker.engines.transformers.speculation.ngram import NgramProposer
-from tokenspool_worker.engines.transformers.speculation.step_cost import StepCost
+from tokenspool_worker.engines.transformers.speculation.estimates import Guess, StepCost
+from tokenspool_worker.engines.transformers.speculation.proposers import DraftModel, NgramProposer
 
 _LONGEST_DRAFT = 15
 # Covers the costs that `StepCost` does not see, such as attention and sampling.

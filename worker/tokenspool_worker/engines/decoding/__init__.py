@@ -1,0 +1,1 @@
+"""What engines share about tokens: request checks, logits, sampling and grammars."""

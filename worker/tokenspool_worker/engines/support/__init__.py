@@ -1,0 +1,1 @@
+"""What engines share about settings, processes and devices."""
