@@ -6,11 +6,10 @@ from pathlib import Path
 
 from tokenspool.terminal import note
 from tokenspool_shared.errors import StartError
-from tokenspool_shared.text_files import binary_kind, unicode_encoding
+from tokenspool_shared.text_files import binary_kind, guess_encoding
 
-_MISREAD = re.compile(
-    r"[^\x00-\x7f]{4}|[ÃÂ][^\x00-\x7f]|[a-z][À-Þ]|[ƒˆ˜ŽžŠšðýþÐÝÞ¤¦¨¯¸]|[A-Za-z]{2}[³¹]|[A-Za-z][¡-¬®-³µ-¿†‡‰‹›™][a-z]"
-)
+# Valid UTF-8 and a byte-order mark leave no doubt.
+_CERTAIN_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
 
 
 def read_text(path: Path | None, encoding: str | None = None) -> str:
@@ -32,29 +31,21 @@ def piped_words() -> list[str]:
 
 
 def _decode(data: bytes, name: str, chosen: str | None) -> str:
-    encoding = chosen or unicode_encoding(data)
+    found = chosen or guess_encoding(data)
+    encoding = found or "UTF-8"
     try:
-        return data.decode(encoding)
+        text = data.decode(encoding)
     except LookupError:
         raise StartError(f"There is no encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
     except UnicodeDecodeError as error:
-        before = data[: error.start].decode(encoding, "replace")
-    if encoding == "utf-8" and not chosen and before.isascii() and (text := _as_western_windows(data)):
-        note(f"{name} is not UTF-8, and reads as Windows-1252. If that is wrong, give --encoding.")
-        return text
-    raise StartError(
-        f"{name}, line {before.count(chr(10)) + 1}, is not valid {encoding.upper()}. "
-        "Save it as UTF-8, or name its encoding, as in `tokenspool batch --encoding cp1251`."
-    )
-
-
-def _as_western_windows(data: bytes) -> str | None:
-    """What Excel saves in the West, if the text looks it: a few accents and marks among ASCII letters.
-
-    Other code pages read this way give long runs of accents, or symbols and rare letters inside words.
-    """
-    try:
-        text = data.decode("cp1252")
-    except UnicodeDecodeError:
-        return None
-    return None if _MISREAD.search(text) else text
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise StartError(
+            f"{name}, line {line}, is not valid {encoding.upper()}. "
+            "Save it as UTF-8, or name its encoding, as in `tokenspool batch --encoding cp1251`."
+        ) from None
+    if not chosen and (found or "").lower() not in _CERTAIN_ENCODINGS:
+        # A wrong guess shows in the first word that is not ASCII.
+        word = re.search(r"\w{0,20}[^\x00-\x7f].{0,20}", text)
+        example = f", as in {word[0].strip()!r}" if word else ""
+        note(f"{name} reads as {encoding}{example}. If that is wrong, give --encoding.")
+    return text

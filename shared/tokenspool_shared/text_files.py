@@ -1,15 +1,13 @@
-"""Text files as people and their programs save them."""
+"""Finds the encoding of a text file, and splits the file into numbered lines."""
 
 import codecs
 from collections.abc import Iterator
 
-# UTF-32's mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# No other one-byte code page is a candidate: it would win some Windows-1252 files that have only a few accents.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1252", "cp932", "cp949", "gb18030"),
+)
 _BINARY = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -23,24 +21,19 @@ _PADDING = b" \t\r\n\f\v\x1a"
 
 
 def binary_kind(start: bytes) -> str | None:
-    """What a file that begins so is, where it is plainly not text."""
+    """The kind of binary file that begins with `start`, for a message. None for any other file."""
     return next((kind for magic, kind in _BINARY.items() if start.startswith(magic)), None)
 
 
-def unicode_encoding(start: bytes) -> str:
-    """The encoding that a byte-order mark names, or that the zero bytes of mostly ASCII text give away."""
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    sample = start[:_SAMPLE_BYTES]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > max(len(sample) / 10, 4 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def guess_encoding(data: bytes) -> str | None:
+    """The likeliest encoding of `data`, or None where it does not look like text."""
+    import chardet  # Slow to import, and most commands read no file.
+
+    return chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
 
 
 class UnreadableText(Exception):
-    """Reading cannot go on past `line`, or with None cannot begin."""
+    """A file cannot be read past `line`, or at all where that is None."""
 
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)
@@ -50,14 +43,15 @@ class UnreadableText(Exception):
 class LineSplitter:
     """Turns a file's pieces into its numbered lines in UTF-8, without the blank ones. It holds one line at most.
 
-    A line of a UTF-8 file is passed on unchecked, so that one bad line need not stop the reading.
+    UTF-16 and UTF-32 are converted. Any other line is passed on unchecked, so that a bad one need not stop the reading.
     """
 
     def __init__(self, start: bytes, longest: int) -> None:
         """`start` is the file's first piece, which must be fed too."""
         if kind := binary_kind(start):
             raise UnreadableText(f"The file is {kind}. Save it as plain text.")
-        self._encoding = unicode_encoding(start)
+        guess = (guess_encoding(start[:_SAMPLE_BYTES]) or "").lower()
+        self._encoding = guess if guess.startswith(("utf-16", "utf-32")) else "utf-8"
         self._decoder = codecs.getincrementaldecoder(self._encoding)("surrogatepass")
         self._longest = longest
         self._partial = bytearray()

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help=".csv, .tsv, .json or .jsonl.")
     parser.add_argument("-p", "--prompt", metavar="TEXT", help="A template over the columns: 'Summarise: {review}'.")
     parser.add_argument("--format", choices=FORMATS, help="By default, told from the file's name and first line.")
-    parser.add_argument("--encoding", help="For a file that is neither Unicode nor Windows-1252.")
+    parser.add_argument("--encoding", help="The file's encoding, such as cp1251. By default, guessed.")
     parser.add_argument(
         "--bom", action="store_true", help="Start the output with the mark that tells Excel it is UTF-8."
     )

@@ -128,12 +128,13 @@ def test_batch_lines_are_split_by_route_and_by_count():
     assert [part.source_lines for part in pack(read, most_lines=2)] == [[1, 3], [2], [4]]
 
 
-def test_another_code_page_is_never_guessed_and_can_be_named():
+def test_another_code_page_is_never_read_without_a_note_and_can_be_named(capsys):
     for text, encoding in [("Очень хорошо", "cp1251"), ("Był świetny", "cp1250"), ("とても良い", "shift_jis")]:
         content = f"review\n{text}\n".encode(encoding)
-        with pytest.raises(StartError, match=r"line 2, is not valid UTF-8.*--encoding"):
-            items(content)
+        items(content)
+        assert "give --encoding" in capsys.readouterr().err
         assert prompts(content, prompt="{review}", encoding=encoding) == [text]
+        assert capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,6 @@ def test_another_code_page_is_never_guessed_and_can_be_named():
         ("in.csv", "id,review\n1,Good, cheap\n2,Bad, dear\n", "{review}", "Line 2 has 3 cells"),
         ("in.csv", TABLE + '3,"Open\n4,Fine\n', "{review}", "line 5 has a quote mark that is not closed"),
         ("in.csv", b"PK\x03\x04...", "{review}", "workbook"),
-        ("in.csv", "review\ncafé\n".encode() + b"\xe9\n", "{review}", "line 3, is not valid UTF-8"),
         ("in.jsonl", '{"prompt": "a"}\n\n{"prompt": b}\n', None, "Line 3 is not valid JSON.*column 12"),
         ("in.jsonl", '{"prompt": "a"}\n7\n', None, "Line 2 must be a JSON object"),
         ("in.jsonl", '{"a":' * 100_000, None, "Line 1 is nested too deeply"),
