@@ -1,6 +1,7 @@
-"""The worker process: its threads, its signals, and the watch on its engine."""
+"""The worker process: its threads, its signals, its probes, and the watch on its engine."""
 
 import faulthandler
+import json
 import logging
 import os
 import queue
@@ -8,13 +9,13 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NoReturn
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.logs import configure_logging
 from tokenspool_shared.settings.worker import WorkerSettings
-from tokenspool_shared.store.connection import wait_for_redis
-from tokenspool_worker.runtime.health import serve_health
+from tokenspool_worker.runtime.lifecycle import Stopping
 from tokenspool_worker.runtime.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -30,17 +31,13 @@ def run_worker(settings: WorkerSettings) -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: exits.put(_STOPPED))
 
-    def spawn(name: str, duty: Callable[[], None]) -> None:
-        threading.Thread(target=_guarded, args=(duty, exits.put), name=name, daemon=True).start()
-
-    def start() -> None:
-        wait_for_redis(settings)
-        worker.run()
+    def spawn(name: str, target: Callable[[], None]) -> None:
+        threading.Thread(target=_guarded, args=(target, exits.put), name=name, daemon=True).start()
 
     worker = Worker(settings, spawn)
-    port = serve_health(settings.health_host, settings.health_port, worker.is_ready)
+    port = _serve_probes(settings.health_host, settings.health_port, worker.is_ready)
     logger.info("Probes are served on port %d", port)
-    spawn("worker", start)
+    spawn("worker", worker.run)
     status = _watch(worker, settings, exits)
     faulthandler.dump_traceback_later(settings.grace_period, exit=True)
     leaving = threading.Thread(target=lambda: worker.leave(crashed=status == _CRASHED), name="leave", daemon=True)
@@ -52,9 +49,11 @@ def run_worker(settings: WorkerSettings) -> NoReturn:
     os._exit(status)
 
 
-def _guarded(duty: Callable[[], None], exit_with: Callable[[int], None]) -> None:
+def _guarded(target: Callable[[], None], exit_with: Callable[[int], None]) -> None:
     try:
-        duty()
+        target()
+    except Stopping:
+        logger.info("A load or a command was given up, since the worker is stopping")
     except StartError as error:
         print(f"tokenspool: {error}", file=sys.stderr, flush=True)
         exit_with(_CANNOT_START)
@@ -77,3 +76,33 @@ def _watch(worker: Worker, settings: WorkerSettings, exits: queue.SimpleQueue[in
         else:
             # An engine that hangs while holding the GIL stops this loop too; this timer needs no GIL.
             faulthandler.dump_traceback_later(settings.stall_timeout + settings.grace_period, exit=True)
+
+
+def _serve_probes(host: str, port: int, is_ready: Callable[[], bool]) -> int:
+    """Answer `/health` and `/ready` in the background, and give the port."""
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 5
+
+        def do_GET(self) -> None:
+            path = self.path.partition("?")[0]
+            if path == "/health" or (path == "/ready" and is_ready()):
+                code, status = 200, "ok"
+            else:
+                code, status = (503, "not ready") if path == "/ready" else (404, "not found")
+            body = json.dumps({"status": status}).encode()
+            self.send_response(code)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, format: str, *args: object) -> None:
+            """Probes are too frequent to log."""
+
+    try:
+        server = ThreadingHTTPServer((host, port), Handler)
+    except OSError as error:
+        raise StartError(f"Cannot serve /health on {host}:{port}: {error.strerror}. Set --health-port.") from error
+    threading.Thread(target=server.serve_forever, args=(60,), name="health", daemon=True).start()
+    return server.server_port

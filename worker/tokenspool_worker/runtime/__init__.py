@@ -1,1 +1,1 @@
-"""The running worker: its Celery task, attempts, heartbeat, writer and batch loops."""
+"""The running worker: its lifecycle, Celery task, attempts, heartbeat and loops."""

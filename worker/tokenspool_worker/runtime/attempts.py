@@ -1,10 +1,19 @@
-"""The attempts that this worker holds."""
+"""The attempts that this worker holds, and the writer that carries their output to the store."""
 
+import logging
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
 
-from tokenspool_shared.errors import Problem
-from tokenspool_shared.store.jobs.claims import Claim
+from tokenspool_shared.errors import Problem, Refusal, StoreUnavailable
+from tokenspool_shared.outputs import Output
+from tokenspool_shared.store.jobs.claims import Claim, ClaimStore, Write
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Attempt:
@@ -38,3 +47,65 @@ class Attempts:
             if attempt := self._by_token.pop(token, None):
                 attempt.status = status
                 attempt.over.set()
+
+
+def persistently(call: Callable[..., T], *arguments: object) -> T:
+    """Repeat a store call, unchanged, until Redis takes it."""
+    while True:
+        try:
+            return call(*arguments)
+        except StoreUnavailable:
+            time.sleep(0.1)
+
+
+class Writer:
+    """Sends all piled-up output in one call, so the engine never waits for Redis. No timer holds a token back."""
+
+    def __init__(self, store: ClaimStore, attempts: Attempts) -> None:
+        self._store = store
+        self._attempts = attempts
+        self._pending: dict[Attempt, Write] = {}
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def step(self) -> Iterator[Callable[[Attempt], Write]]:
+        """Gives each attempt's pending write, to add to. All that is added within one block travels together."""
+        with self._changed:
+            yield self._write_of
+            if self._pending:
+                self._changed.notify()
+
+    def end(self, attempt: Attempt, ending: Output | Problem) -> None:
+        with self.step() as write_of:
+            write_of(attempt).ending = ending
+
+    @contextmanager
+    def preparing(self, attempt: Attempt) -> Iterator[None]:
+        """Time the slow work for one job that is done outside the loop. An error in it fails that job alone."""
+        attempt.preparing_since.append(since := time.monotonic())
+        try:
+            yield
+        except Refusal as refusal:
+            self.end(attempt, refusal.problem)
+        except Exception as error:
+            logger.exception("Could not prepare a job", extra={"job_id": attempt.claim.job_id})
+            message = f"The worker could not prepare the job: {type(error).__name__}. Its log has more."
+            self.end(attempt, Problem(code="internal_error", message=message, status=500))
+        finally:
+            attempt.preparing_since.remove(since)
+
+    def _write_of(self, attempt: Attempt) -> Write:
+        if attempt not in self._pending:
+            self._pending[attempt] = Write(attempt.claim.job_id, attempt.claim.token, attempt.seq)
+        return self._pending[attempt]
+
+    def run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._pending)
+                taken, self._pending = self._pending, {}
+                for attempt, write in taken.items():
+                    attempt.seq += len(write.events)
+                    if isinstance(write.ending, Problem):
+                        attempt.problem = write.ending
+            self._attempts.end(persistently(self._store.write, list(taken.values())))

@@ -1,11 +1,32 @@
-"""Celery, set up to deliver job ids and nothing more: leases, retries and results are the store's."""
+"""Celery, which delivers job ids and gives each attempt a thread. Leases, retries and results are the store's."""
 
+import logging
+from collections.abc import Callable
 from typing import Any
 
 from celery import Celery
+from celery.exceptions import Ignore
+from celery.worker import WorkController
+from celery.worker.consumer import Consumer
+from kombu import Queue
 
 from tokenspool_shared.settings.store import StoreSettings
+from tokenspool_shared.settings.worker import WorkerSettings
 from tokenspool_shared.store.address import Address
+from tokenspool_shared.store.jobs.claims import TASK_NAME, queue_name
+
+# The store counts the slots. Threads are made only as needed, so this just has to exceed any slot count.
+_THREADS = 2048
+
+
+class JobFailed(Exception):
+    """Carries only the error's code, which holds nothing of the request."""
+
+
+class ReconnectingConsumer(Consumer):
+    def ensure_connected(self, conn: Any) -> Any:
+        """Celery's own back-off grows to 30 s, and jobs would wait that long after an outage."""
+        return conn.ensure_connection(interval_start=0.1, interval_step=0.1, interval_max=0.5)
 
 
 def create_app(settings: StoreSettings) -> Celery:
@@ -39,3 +60,36 @@ def create_app(settings: StoreSettings) -> Celery:
         worker_send_task_events=False,
     )
     return app
+
+
+def consume(settings: WorkerSettings, worker_id: str, run_job: Callable[[str], tuple[str, str | None]]) -> None:
+    """Serve messages for ever. `run_job` gives the job's status when the attempt is over, and its error's code."""
+    app = create_app(settings)
+    app.conf.task_queues = [Queue(queue_name(worker_id), no_declare=True)]
+    app.conf.task_default_queue = queue_name(worker_id)
+    app.conf.worker_consumer = ReconnectingConsumer
+
+    @app.task(name=TASK_NAME, bind=True, throws=(JobFailed,))
+    def job(task: Any) -> str:
+        status, code = run_job(task.request.id)
+        if status == "completed":
+            return status
+        if status == "failed" and code:
+            raise JobFailed(code)
+        # The job was cancelled, or is another attempt's.
+        raise Ignore
+
+    # Every lost connection comes with a long traceback; the heartbeat reports an outage once.
+    logging.getLogger("celery.worker.consumer.consumer").setLevel(logging.ERROR)
+    app.set_default()
+    app.finalize()
+    controller: Any = WorkController(
+        app=app,
+        hostname=f"tokenspool@{settings.name}",
+        pool_cls="threads",
+        concurrency=_THREADS,
+        without_gossip=True,
+        without_mingle=True,
+    )
+    controller.start()
+    raise RuntimeError("Celery stopped, so no job could reach this worker")

@@ -1,40 +1,36 @@
 """Keeps a worker's leases and its report alive, apart from token output, since a prefill can outlast a lease."""
 
 import logging
+import queue
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from tokenspool_shared.errors import StoreUnavailable
+from tokenspool_shared.models import EngineLoad
 from tokenspool_shared.store.jobs.claims import ClaimStore
 from tokenspool_shared.workers import Command, WorkerReport, WorkerState
 from tokenspool_worker.runtime.attempts import Attempts
+from tokenspool_worker.runtime.gpus import Gpus
+from tokenspool_worker.runtime.lifecycle import Snapshot
+from tokenspool_worker.runtime.load_options import live_options
 
 logger = logging.getLogger(__name__)
 
 
 class Heartbeat:
-    def __init__(
-        self,
-        store: ClaimStore,
-        attempts: Attempts,
-        lease: float,
-        report: Callable[[], WorkerReport],
-        on_command: Callable[[Command], None],
-    ) -> None:
+    def __init__(self, worker_id: str, store: ClaimStore, attempts: Attempts, now: Callable[[], Snapshot]) -> None:
+        self.commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._worker_id = worker_id
         self._store = store
         self._attempts = attempts
-        self._lease = lease
-        self._report = report
-        self._on_command = on_command
+        self._now = now
+        self._gpus = Gpus()
         self._due = threading.Event()
         self._stopped = threading.Event()
         self._syncing = threading.Lock()
         self._command_id: str | None = None
-        # The ids of jobs that stay here while the worker is not ready.
-        self.keep: Collection[str] = ()
-        self.connected = False
-        # The state that the store last heard of.
+        # The state that the store last heard of, or None while it is away.
         self.reported: WorkerState | None = None
 
     def nudge(self) -> None:
@@ -43,38 +39,56 @@ class Heartbeat:
     def listen(self) -> None:
         self._store.listen(self.nudge, self._stopped)
 
-    def run(self) -> None:
+    def run(self, lease: float) -> None:
         while not self._stopped.is_set():
             self._due.clear()
             self.beat()
-            self._due.wait(self._lease / 6 if self.connected else 0.1)
+            self._due.wait(lease / 6 if self.reported else 0.1)
 
     def leave(self, *, crashed: bool, deadline: float) -> None:
         """Hand back every job and sign off. If Redis stays away, the leases will run out by themselves."""
         self._stopped.set()
-        self.keep = ()
-        while not self._sync(crashed=crashed, leaving=True) and self._attempts.all() and time.monotonic() < deadline:
+        while not self.beat(crashed=crashed, leaving=True) and self._attempts.all() and time.monotonic() < deadline:
             time.sleep(0.1)
 
-    def beat(self) -> bool:
-        return self._sync(crashed=False, leaving=False)
-
-    def _sync(self, *, crashed: bool, leaving: bool) -> bool:
+    def beat(self, *, crashed: bool = False, leaving: bool = False) -> bool:
         with self._syncing:
             if self._stopped.is_set() and not leaving:
                 return True
             claims = {attempt.claim.token: attempt.claim.job_id for attempt in self._attempts.all()}
-            report = self._report()
+            now = self._now()
+            report, keep = self._report(now), () if leaving else now.keep
             try:
-                reply = self._store.sync(report, claims, keep=self.keep, crashed=crashed, leaving=leaving)
+                reply = self._store.sync(report, claims, keep=keep, crashed=crashed, leaving=leaving)
             except StoreUnavailable as error:
-                if self.connected:
+                if self.reported:
                     logger.warning("Lost Redis, and will keep trying: %s", error.__cause__)
-                self.connected = False
+                self.reported = None
                 return False
-            self.connected, self.reported = True, report.state
+            self.reported = report.state
             self._attempts.end(reply.over)
             if reply.command and reply.command.id != self._command_id:
                 self._command_id = reply.command.id
-                self._on_command(reply.command)
+                self.commands.put(reply.command)
             return True
+
+    def _report(self, now: Snapshot) -> WorkerReport:
+        settings, loop = now.settings, now.loop
+        reserved = settings.reserved_slots
+        if reserved is None:
+            reserved = min(4, max(1, settings.slots // 16))
+        return WorkerReport(
+            id=self._worker_id,
+            name=settings.name,
+            model=settings.public_name,
+            engine=loop.info.engine if loop else settings.engine,
+            state="draining" if now.state == "stopping" else now.state,
+            slots=settings.slots,
+            reserved_slots=min(reserved, settings.slots - 1),
+            running=len(self._attempts.all()),
+            load=loop.engine_load() if loop else EngineLoad(),
+            details=loop.info if loop else None,
+            load_options=live_options(settings),
+            gpus=self._gpus.read(),
+            last_command=now.last_command,
+        )

@@ -12,19 +12,17 @@ from tokenspool_shared.workers import OVERRIDDEN
 from tokenspool_worker.checkpoints.profiles import apply_profile
 
 # These describe one model rather than the machine. Remote code, too, was allowed only for the model it came with.
-_OF_ONE_MODEL = frozenset(
-    {
-        "served_name",
-        "revision",
-        "trust_remote_code",
-        "quantize",
-        "context",
-        "speculation",
-        "draft_model",
-        "chat_template",
-        "engine_option",
-    }
-)
+_OF_ONE_MODEL = {
+    "served_name",
+    "revision",
+    "trust_remote_code",
+    "quantize",
+    "context",
+    "speculation",
+    "draft_model",
+    "chat_template",
+    "engine_option",
+}
 
 
 class _Configured(WorkerSettings):

@@ -2,30 +2,27 @@
 
 import gc
 import logging
-import queue
 import secrets
 import time
 from collections.abc import Callable
 
 from tokenspool_shared.errors import StartError
-from tokenspool_shared.models import EngineLoad
 from tokenspool_shared.requests import JOB_REQUEST, wrong_kind
 from tokenspool_shared.settings.worker import WorkerSettings
+from tokenspool_shared.store.connection import wait_for_redis
 from tokenspool_shared.store.database import Database
 from tokenspool_shared.store.jobs.claims import ClaimStore
-from tokenspool_shared.workers import Command, CommandResult, WorkerReport, WorkerState
+from tokenspool_shared.workers import Command, CommandResult
 from tokenspool_worker.engines.interface import LoadedGenerator
 from tokenspool_worker.engines.registry import load_model
 from tokenspool_worker.runtime import load_options
-from tokenspool_worker.runtime.attempts import Attempt, Attempts
-from tokenspool_worker.runtime.batch import Batch
-from tokenspool_worker.runtime.consumer import consume
-from tokenspool_worker.runtime.encoding_batch import EncodingBatch
-from tokenspool_worker.runtime.generation_batch import GenerationBatch
-from tokenspool_worker.runtime.gpus import Gpus
+from tokenspool_worker.runtime.attempts import Attempt, Attempts, Writer, persistently
+from tokenspool_worker.runtime.celery_app import consume
+from tokenspool_worker.runtime.encoding_loop import EncodingLoop
+from tokenspool_worker.runtime.generation_loop import GenerationLoop
 from tokenspool_worker.runtime.heartbeat import Heartbeat
-from tokenspool_worker.runtime.preparation import preparing
-from tokenspool_worker.runtime.writer import Writer, persistently
+from tokenspool_worker.runtime.lifecycle import Lifecycle, State
+from tokenspool_worker.runtime.loop import Loop
 
 logger = logging.getLogger(__name__)
 
@@ -39,140 +36,117 @@ class Worker:
         """`spawn` starts a named thread whose failure ends the process."""
         self._id = secrets.token_hex(8)
         self._spawn = spawn
-        self._flags = self._chosen = self._settings = flags
+        self._flags = self._chosen = flags
         self._store = ClaimStore(Database(flags), self._id, flags.name, flags.lease)
         self._attempts = Attempts()
         self._writer = Writer(self._store, self._attempts)
-        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._heartbeat = Heartbeat(self._store, self._attempts, flags.lease, self._report, self._commands.put)
-        self._gpus = Gpus()
-        self._batch: Batch | None = None
-        self._state: WorkerState = "loading"
-        self._last_command: CommandResult | None = None
+        self._heartbeat = Heartbeat(self._id, self._store, self._attempts, lambda: self._lifecycle.now)
+        self._lifecycle: Lifecycle = Lifecycle(flags, self._heartbeat.nudge)
 
     def is_ready(self) -> bool:
-        return self._heartbeat.connected and self._heartbeat.reported == "ready"
+        return self._heartbeat.reported == "ready"
 
     def stalled_for(self) -> float | None:
         """None while no model is loaded."""
-        batch = self._batch
-        if batch is None:
+        loop = self._lifecycle.now.loop
+        if loop is None:
             return None
         joins = [since for attempt in self._attempts.all() for since in attempt.preparing_since.copy()]
-        return max(batch.stalled_for(), time.monotonic() - min(joins) if joins else 0)
+        return max(loop.stalled_for(), time.monotonic() - min(joins) if joins else 0)
 
     def run(self) -> None:
-        self._settings = self._configured(self._flags)
-        self._spawn("heartbeat", self._heartbeat.run)
+        """Load the model and obey commands. Only `leave` changes the lifecycle from another thread."""
+        wait_for_redis(self._flags)
+        settings = self._configured(self._flags)
+        self._lifecycle.change(settings=settings)
+        self._spawn("heartbeat", lambda: self._heartbeat.run(self._flags.lease))
         self._spawn("control", self._heartbeat.listen)
         self._spawn("writer", self._writer.run)
         self._spawn("celery", lambda: consume(self._flags, self._id, self._run_job))
         try:
-            self._load(self._settings)
+            self._load(settings)
         except StartError as error:
-            model = self._settings.public_name
+            model = settings.public_name
             if not persistently(self._store.config, model).load:
                 raise
-            mend = f"Load options are stored for this model; DELETE /admin/models/{model}/config drops them."
-            raise StartError(f"{error} {mend}") from error
+            fix = f"Load options are stored for this model; DELETE /admin/models/{model}/config drops them."
+            raise StartError(f"{error} {fix}") from error
         while True:
-            command = self._commands.get()
-            self._last_command = CommandResult(id=command.id, error=self._obey(command))
-            self._heartbeat.nudge()
+            command = self._heartbeat.commands.get()
+            self._lifecycle.change(last_command=CommandResult(id=command.id, error=self._obey(command)))
 
     def leave(self, *, crashed: bool) -> None:
         deadline = time.monotonic() + self._flags.grace_period * 0.8
-        if not crashed:
-            self._hand_over(deadline - self._flags.grace_period * 0.2)
+        if crashed:
+            # No beat may hand the jobs back before the last, which says that they crashed.
+            self._lifecycle.change(state="stopping", keep={attempt.claim.job_id for attempt in self._attempts.all()})
+        else:
+            self._hand_over("stopping", deadline - self._flags.grace_period * 0.2)
         self._heartbeat.leave(crashed=crashed, deadline=deadline)
-        if batch := self._batch:
-            batch.close(1 if crashed else deadline - time.monotonic())
-
-    def _report(self) -> WorkerReport:
-        settings, batch = self._settings, self._batch
-        reserved = settings.reserved_slots
-        if reserved is None:
-            reserved = min(4, max(1, settings.slots // 16))
-        return WorkerReport(
-            id=self._id,
-            name=settings.name,
-            model=settings.public_name,
-            engine=batch.info.engine if batch else settings.engine,
-            state=self._state,
-            slots=settings.slots,
-            reserved_slots=min(reserved, settings.slots - 1),
-            running=len(self._attempts.all()),
-            load=batch.load() if batch else EngineLoad(),
-            details=batch.info if batch else None,
-            load_options=load_options.live_options(settings),
-            gpus=self._gpus.read(),
-            last_command=self._last_command,
-        )
+        if loop := self._lifecycle.now.loop:
+            loop.close(1 if crashed else deadline - time.monotonic())
 
     def _run_job(self, job_id: str) -> tuple[str, str | None]:
         claim = persistently(self._store.claim, job_id, secrets.token_hex(8))
         if isinstance(claim, str):
             return claim, None
-        attempt, batch = Attempt(claim), self._batch
+        attempt, loop = Attempt(claim), self._lifecycle.now.loop
         self._attempts.add(attempt)
-        if batch:
-            self._join(batch, attempt)
+        if loop:
+            with self._writer.preparing(attempt):
+                request = JOB_REQUEST.validate_json(claim.request)
+                if request.kind != loop.info.kind:
+                    raise wrong_kind(self._lifecycle.now.settings.public_name, loop.info.kind, request.kind)
+                loop.join(attempt, request)
         attempt.over.wait()
-        if batch:
-            batch.leave(attempt)
+        if loop:
+            loop.leave(attempt)
         code = attempt.problem.code if attempt.problem else None
         fields = {"job_id": job_id, "attempt": claim.attempt, "status": attempt.status}
         logger.info("Attempt ended", extra=fields | ({"code": code} if code else {}))
         return attempt.status, code
 
-    def _join(self, batch: Batch, attempt: Attempt) -> None:
-        with preparing(attempt, self._writer):
-            request = JOB_REQUEST.validate_json(attempt.claim.request)
-            if request.kind != batch.info.kind:
-                raise wrong_kind(self._settings.public_name, batch.info.kind, request.kind)
-            batch.join(attempt, request)
-
     def _configured(self, flags: WorkerSettings) -> WorkerSettings:
         return load_options.with_config(flags, lambda model: persistently(self._store.config, model))
 
     def _load(self, settings: WorkerSettings) -> None:
-        self._settings, self._state = settings, "loading"
-        self._heartbeat.nudge()
+        self._lifecycle.change(state="loading", settings=settings)
         logger.info("Loading %s", settings.model)
         model = load_model(settings)
-        batch: Batch
+        loop: Loop
         if isinstance(model, LoadedGenerator):
-            batch = GenerationBatch(model, settings.name, self._store, self._writer, self._heartbeat.nudge)
+            loop = GenerationLoop(model, settings.name, self._store, self._writer, self._heartbeat.nudge)
         else:
-            batch = EncodingBatch(model, settings.name, self._writer, settings.step_tokens or _ENCODER_STEP_TOKENS)
-        self._spawn("engine", batch.run)
-        self._batch, self._state = batch, "ready"
-        self._heartbeat.nudge()
+            loop = EncodingLoop(model, settings.name, self._writer, settings.step_tokens or _ENCODER_STEP_TOKENS)
+        self._spawn("engine", loop.run)
+        self._lifecycle.change(state="ready", loop=loop)
         logger.info("Serving %s on the %s engine", settings.public_name, model.info.engine)
 
     def _unload(self) -> None:
-        batch, self._batch = self._batch, None
-        if batch and not batch.close(self._flags.stall_timeout):
+        loop = self._lifecycle.now.loop
+        self._lifecycle.change(loop=None)
+        if loop and not loop.close(self._flags.stall_timeout):
             raise RuntimeError("the engine did not close")
-        del batch
+        del loop
         gc.collect()
 
-    def _hand_over(self, deadline: float, *, finish_all: bool = False) -> None:
+    def _hand_over(self, state: State, deadline: float, *, finish_all: bool = False) -> None:
         """Give every job to other workers, but finish those here that could not continue there."""
         staying = [attempt for attempt in self._attempts.all() if finish_all or not attempt.portable]
-        self._heartbeat.keep = {attempt.claim.job_id for attempt in staying}
-        self._state = "draining"
-        self._heartbeat.nudge()
+        self._lifecycle.change(state=state, keep={attempt.claim.job_id for attempt in staying})
         for attempt in staying:
             attempt.over.wait(max(0, deadline - time.monotonic()))
-        self._heartbeat.keep = ()
+
+    def _drain(self, *, finish_all: bool = False) -> None:
+        self._hand_over("draining", time.monotonic() + _FINISH_S, finish_all=finish_all)
+        self._lifecycle.change(keep=())
 
     def _obey(self, command: Command) -> str | None:
         """Gives the reason where the command failed. The old model is then back."""
         if command.action == "drain":
-            self._hand_over(time.monotonic() + _FINISH_S)
+            self._drain()
             return None
-        old, chosen = self._settings, self._chosen
+        old, chosen = self._lifecycle.now.settings, self._chosen
         try:
             if command.model:
                 chosen = load_options.for_model(self._flags, command.model, command.served_name)
@@ -180,7 +154,7 @@ class Worker:
         except StartError as error:
             return str(error)
         other_weights = new.public_name == old.public_name and (new.model, new.revision) != (old.model, old.revision)
-        self._hand_over(time.monotonic() + _FINISH_S, finish_all=other_weights)
+        self._drain(finish_all=other_weights)
         while not self._heartbeat.beat():
             time.sleep(0.1)
         self._unload()

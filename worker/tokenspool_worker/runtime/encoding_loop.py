@@ -1,4 +1,4 @@
-"""Embedding and rerank jobs. One step runs inputs of like length, from any number of jobs."""
+"""The loop for embedding and rerank jobs. One step runs inputs of like length, from any number of jobs."""
 
 import base64
 import logging
@@ -10,9 +10,8 @@ from tokenspool_shared.events import StartedEvent
 from tokenspool_shared.outputs import Embedded, Output, Reranked
 from tokenspool_shared.requests import PRIORITIES, EmbedRequest, JobRequest, RerankRequest
 from tokenspool_worker.engines.interface import Encoding, LoadedEmbedder, LoadedReranker
-from tokenspool_worker.runtime.attempts import Attempt
-from tokenspool_worker.runtime.batch import Batch
-from tokenspool_worker.runtime.writer import Writer
+from tokenspool_worker.runtime.attempts import Attempt, Writer
+from tokenspool_worker.runtime.loop import Loop
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +29,10 @@ class _Member:
         return len(self.encodings[self.waiting[-1]].token_ids)
 
 
-class EncodingBatch(Batch):
+class EncodingLoop(Loop):
     def __init__(self, model: LoadedEmbedder | LoadedReranker, name: str, writer: Writer, step_tokens: int) -> None:
-        super().__init__(model.info)
+        super().__init__(model, name, writer)
         self._model = model
-        self._name = name
-        self._writer = writer
         self._step_tokens = step_tokens
         self._members: list[_Member] = []
 
@@ -107,6 +104,3 @@ class EncodingBatch(Batch):
         if isinstance(member.request, EmbedRequest) and member.request.dimensions:
             results = [self._model.engine.shorten(vector, member.request.dimensions) for vector in results]
         return Embedded(vectors=[base64.b64encode(vector).decode() for vector in results])
-
-    def _free(self) -> None:
-        self._model.engine.close()

@@ -1,4 +1,4 @@
-"""Jobs that generate text, from their claim to their last token."""
+"""The loop for jobs that generate text, from their claim to their last token."""
 
 import threading
 from collections.abc import Callable
@@ -11,10 +11,8 @@ from tokenspool_shared.models import EngineLoad
 from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest
 from tokenspool_shared.store.jobs.claims import ClaimStore, Write
 from tokenspool_worker.engines.interface import LoadedGenerator, SequenceRequest, Update
-from tokenspool_worker.runtime.attempts import Attempt
-from tokenspool_worker.runtime.batch import Batch
-from tokenspool_worker.runtime.preparation import preparing
-from tokenspool_worker.runtime.writer import Writer, persistently
+from tokenspool_worker.runtime.attempts import Attempt, Writer, persistently
+from tokenspool_worker.runtime.loop import Loop
 from tokenspool_worker.text.generation import Generation
 from tokenspool_worker.text.plan import Plan, can_resume, plan_job
 
@@ -40,24 +38,22 @@ class _Member:
         return totals
 
 
-class GenerationBatch(Batch):
+class GenerationLoop(Loop):
     def __init__(
-        self, model: LoadedGenerator, name: str, store: ClaimStore, writer: Writer, on_load_change: Callable[[], None]
+        self, model: LoadedGenerator, name: str, store: ClaimStore, writer: Writer, on_full_change: Callable[[], None]
     ) -> None:
-        super().__init__(model.info)
+        super().__init__(model, name, writer)
         self._engine = model.engine
         self._tokenizer = model.tokenizer
-        self._name = name
         self._store = store
-        self._writer = writer
-        self._on_load_change = on_load_change
+        self._on_full_change = on_full_change
         self._by_sequence: dict[str, _Member] = {}
         self._full = False
 
     def join(self, attempt: Attempt, request: JobRequest) -> None:
         assert isinstance(request, GenerateRequest)
         claim = attempt.claim
-        stored, logged = self._inheritance(attempt)
+        stored, logged = self._earlier_output(attempt)
         plan = stored or plan_job(request, claim.config.defaults, self._tokenizer, self.info)
         attempt.portable = can_resume(plan, self.info)
         generation = Generation(claim.job_id, request, plan, self._tokenizer, logged)
@@ -89,12 +85,12 @@ class GenerationBatch(Batch):
             raise Refusal(problem.code, problem.message, param=member.grammar_param) from refusal
 
     def _follow_up(self, member: _Member, sequence: SequenceRequest) -> None:
-        """Runs on a thread of its own, so that compiling a grammar never stalls the batch."""
-        with preparing(member.attempt, self._writer):
+        """Runs on a thread of its own, so that compiling a grammar never stalls the loop."""
+        with self._writer.preparing(member.attempt):
             prepared = {sequence.id: self._prepare(member, sequence)}
             self._orders.put(lambda: self._add(member, prepared))
 
-    def _inheritance(self, attempt: Attempt) -> tuple[Plan | None, list[LoggedTokens]]:
+    def _earlier_output(self, attempt: Attempt) -> tuple[Plan | None, list[LoggedTokens]]:
         """What earlier attempts left that this engine can go on from. Two texts are never spliced."""
         claim = attempt.claim
         if not claim.plan or not claim.logged:
@@ -113,7 +109,7 @@ class GenerationBatch(Batch):
         message = f"The job lost its worker after part of its text was read, and {reason}. Submit it again."
         raise Refusal("cannot_continue", message, status=500)
 
-    def load(self) -> EngineLoad:
+    def engine_load(self) -> EngineLoad:
         return self._engine.load()
 
     def _add(self, member: _Member, prepared: dict[str, Any]) -> None:
@@ -128,7 +124,7 @@ class GenerationBatch(Batch):
             if member.attempt is attempt:
                 del self._by_sequence[sequence_id]
                 self._engine.abort(sequence_id)
-        self._notice_load()
+        self._check_full()
 
     def _busy(self) -> bool:
         return bool(self._by_sequence)
@@ -140,7 +136,7 @@ class GenerationBatch(Batch):
                 for update in updates:
                     if member := self._by_sequence.get(update.id):
                         self._apply(update, member, write_of)
-        self._notice_load()
+        self._check_full()
         return updates is not None
 
     def _apply(self, update: Update, member: _Member, write_of: Callable[[Attempt], Write]) -> None:
@@ -159,12 +155,9 @@ class GenerationBatch(Batch):
             if generation.done:
                 write_of(attempt).ending = generation.output()
             elif sequence := generation.follow_up(update.id):
-                threading.Thread(target=self._follow_up, args=(member, sequence), name="leg", daemon=True).start()
+                threading.Thread(target=self._follow_up, args=(member, sequence), name="segment", daemon=True).start()
 
-    def _notice_load(self) -> None:
+    def _check_full(self) -> None:
         if self._engine.load().full != self._full:
             self._full = not self._full
-            self._on_load_change()
-
-    def _free(self) -> None:
-        self._engine.close()
+            self._on_full_change()

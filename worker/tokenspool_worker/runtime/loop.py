@@ -6,16 +6,20 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from tokenspool_shared.models import EngineLoad, ModelInfo
+from tokenspool_shared.models import EngineLoad
 from tokenspool_shared.requests import JobRequest
-from tokenspool_worker.runtime.attempts import Attempt
+from tokenspool_worker.engines.interface import LoadedModel
+from tokenspool_worker.runtime.attempts import Attempt, Writer
 
 
-class Batch(ABC):
+class Loop(ABC):
     """Jobs join and leave between steps, by orders that task threads leave for the loop."""
 
-    def __init__(self, info: ModelInfo) -> None:
-        self.info = info
+    def __init__(self, model: LoadedModel, name: str, writer: Writer) -> None:
+        self.info = model.info
+        self._free = model.engine.close
+        self._name = name
+        self._writer = writer
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._progress_at: float | None = None
         self._closed = threading.Event()
@@ -27,7 +31,7 @@ class Batch(ABC):
     def leave(self, attempt: Attempt) -> None:
         self._orders.put(lambda: self._remove(attempt))
 
-    def load(self) -> EngineLoad:
+    def engine_load(self) -> EngineLoad:
         return EngineLoad()
 
     def stalled_for(self) -> float:
@@ -64,10 +68,7 @@ class Batch(ABC):
 
     @abstractmethod
     def _step(self) -> bool:
-        """Advance the batch, and say whether it made progress."""
+        """Advance the running batch, and say whether it made progress."""
 
     @abstractmethod
     def _remove(self, attempt: Attempt) -> None: ...
-
-    @abstractmethod
-    def _free(self) -> None: ...
