@@ -4,8 +4,8 @@ import json
 import time
 
 from bench.figures import Figure, alternate
-from bench.load import conversations
-from bench.servers import SMALL, cpu_seconds, default_stack, peak_mb, resident_mb, run_load
+from bench.servers import SMALL, cpu_seconds, default_stack, peak_mb, resident_mb, run_traffic
+from bench.traffic import conversations
 from tests.support.processes import wait_until
 
 LINES = 192
@@ -52,7 +52,7 @@ def real_worker():
             return sum(json.loads(line)["response"]["body"]["usage"]["completion_tokens"] for line in lines) / seconds
 
         def as_clients(number):
-            return run_load(api.port, SMALL, "chat", slots, LINES, 60 + number)["tokens_per_s"]
+            return run_traffic(api.port, SMALL, "chat", slots, LINES, 60 + number)["tokens_per_s"]
 
         rates = alternate({"batch": as_batch, "clients": as_clients})
         yield Figure("a batch / a client in every slot", rates["batch"], "tokens/s", rates["clients"], at_least=0.95)

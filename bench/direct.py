@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 
-from bench.load import conversations
+from bench.traffic import conversations
 from tokenspool_shared.requests import GenerateRequest, Sampling
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.registry import load_model

@@ -7,8 +7,8 @@ from functools import partial
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from bench.figures import Figure, alternate
-from bench.load import ledger
 from bench.servers import default_stack
+from bench.traffic import ledger
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

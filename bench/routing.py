@@ -4,8 +4,8 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.figures import Figure
-from bench.load import ledger
 from bench.servers import SMALL, default_stack
+from bench.traffic import ledger
 
 CONVERSATIONS, TURNS, CLIENTS = 24, 4, 6
 

@@ -1,4 +1,4 @@
-"""Tokenspool as `tokenspool up` would run it, and load on any OpenAI-compatible server."""
+"""Tokenspool as `tokenspool up` would run it, and traffic for any OpenAI-compatible server."""
 
 import asyncio
 import io
@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
-from bench import load
+from bench import traffic
 from bench.figures import GPU, RESULTS
 from tests.support.stack import Stack
-from tokenspool.local.private_redis import usual_fsync
+from tokenspool.local.private_redis import default_fsync
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -21,7 +21,7 @@ MB = 10**6
 @contextmanager
 def default_stack(fsync=None):
     with tempfile.TemporaryDirectory(dir=RESULTS) as name:
-        fsync = fsync or usual_fsync(Path(name), model_on_cpu=not GPU)
+        fsync = fsync or default_fsync(Path(name), model_on_cpu=not GPU)
         stack = Stack(Path(name), "--appendfsync", fsync)
         try:
             yield stack
@@ -30,15 +30,15 @@ def default_stack(fsync=None):
                 stack.__exit__()
 
 
-def run_load(port, model, workload, clients, requests, seed, max_tokens=64):
+def run_traffic(port, model, workload, clients, requests, seed, max_tokens=64):
     options = {"model": model, "workload": workload, "clients": clients, "requests": requests, "seed": seed}
     words = [f"--{name}={value}" for name, value in (options | {"max-tokens": max_tokens}).items()]
-    return asyncio.run(load.run(load.parse_arguments([str(port), *words])))
+    return asyncio.run(traffic.run(traffic.parse_arguments([str(port), *words])))
 
 
 def throughput(port, model, workload, clients, requests):
-    """A rival for `alternate`. Each workload and client count has prompts of its own."""
-    return lambda number: run_load(port, model, workload, clients, requests, 100 * clients + number)["tokens_per_s"]
+    """A variant for `alternate`. Each workload and client count has prompts of its own."""
+    return lambda number: run_traffic(port, model, workload, clients, requests, 100 * clients + number)["tokens_per_s"]
 
 
 def cpu_seconds(process):

@@ -6,8 +6,8 @@ import time
 import aiohttp
 
 from bench.figures import Figure, alternate
-from bench.load import chat_chunks
-from bench.servers import cpu_seconds, default_stack, peak_mb, run_load
+from bench.servers import cpu_seconds, default_stack, peak_mb, run_traffic
+from bench.traffic import chat_chunks
 from tests.support.scripted_engine import expected_text
 
 STREAMS = 2000
@@ -94,11 +94,11 @@ def scaling():
                 stack.worker(model, slots=slots, engine_option={"step_seconds": 0.02})
         time.sleep(1)
 
-        def rival(model):
+        def variant(model):
             clients = slots * workers[model]
-            return lambda number: run_load(api.port, model, "chat", clients, 3 * clients, number)["tokens_per_s"]
+            return lambda number: run_traffic(api.port, model, "chat", clients, 3 * clients, number)["tokens_per_s"]
 
-        rates = alternate({model: rival(model) for model in workers}, rounds=5)
+        rates = alternate({model: variant(model) for model in workers}, rounds=5)
         yield Figure("8 sleeping workers / 8 times one", rates["eight"], "tokens/s", 8 * rates["one"], at_least=0.9)
 
 

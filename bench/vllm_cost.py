@@ -7,7 +7,7 @@ from functools import partial
 
 from bench.figures import Figure
 from bench.queue_cost import compare, in_process
-from bench.servers import SMALL, default_stack, run_load
+from bench.servers import SMALL, default_stack, run_traffic
 from tests.support.processes import ROOT
 
 # Two copies of the engine are loaded at once, so that their runs can alternate.
@@ -24,8 +24,8 @@ def figures():
         api, worker = stack.api(), stack.worker(SMALL, python=python, env=ENV, wait=False, **settings)
         with in_process(python, ENV, model=SMALL, **settings) as direct:
             worker.wait_ready()
-            rivals = {"queue": partial(run_load, api.port, SMALL), "direct": direct}
-            rates = compare(rivals, "tokens_per_s", 16, requests, 64, rounds=7)
+            variants = {"queue": partial(run_traffic, api.port, SMALL), "direct": direct}
+            rates = compare(variants, "tokens_per_s", 16, requests, 64, rounds=7)
     yield Figure(
         "vLLM, 135M, chat, 16 clients / in-process", rates["queue"], "tokens/s", rates["direct"], at_least=0.95
     )

@@ -5,7 +5,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from tokenspool.flags import own_fields, shown_default
+from tokenspool.terminal.settings_flags import own_fields, shown_default
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.settings.base import Settings
 from tokenspool_shared.settings.client import ClientSettings

@@ -7,26 +7,24 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from tokenspool.terminal import EXIT_CANNOT_START, EXIT_FAILED
 from tokenspool_shared import __version__
 
+# Each command is the function of its name, in this module of `commands`.
 COMMANDS = {
-    "up": "Run Redis, the API, workers and Flower on this machine.",
-    "api": "Run one API process.",
-    "worker": "Run one worker.",
-    "flower": "Run Flower, Celery's dashboard.",
-    "submit": "Submit a prompt as a job.",
-    "stream": "Print a job's answer as it is written.",
-    "cancel": "Cancel jobs.",
-    "chat": "Talk to a model.",
-    "batch": "Run every line of a file as a batch.",
-    "status": "Show models, queues and workers.",
-    "keys": "Make, list and revoke API keys.",
-    "quantize": "Save a quantised copy of a model.",
+    "up": ("up", "Run Redis, the API, workers and Flower on this machine."),
+    "api": ("servers", "Run one API process."),
+    "worker": ("servers", "Run one worker."),
+    "flower": ("servers", "Run Flower, Celery's dashboard."),
+    "submit": ("jobs", "Submit a prompt as a job."),
+    "stream": ("jobs", "Print a job's answer as it is written."),
+    "cancel": ("jobs", "Cancel jobs."),
+    "chat": ("jobs", "Talk to a model."),
+    "batch": ("batch", "Run every line of a file as a batch."),
+    "status": ("jobs", "Show models, queues and workers."),
+    "keys": ("keys", "Make, list and revoke API keys."),
+    "quantize": ("quantize", "Save a quantised copy of a model."),
 }
-
-EXIT_FAILED = 1
-# Starting again would not help, so a supervisor should give up.
-EXIT_CANNOT_START = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,7 +43,7 @@ def _run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="tokenspool", description="Run language models from a durable queue.")
     parser.add_argument("--version", action="version", version=f"tokenspool {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, summary in COMMANDS.items():
+    for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     if not argv or argv[0] not in COMMANDS:
         parser.parse_args(argv)
@@ -54,16 +52,12 @@ def _run(argv: list[str]) -> int:
 
     from tokenspool_shared.errors import ProblemError, StartError
 
-    name, command_parser = argv[0], commands.choices[argv[0]]
+    name, *words = argv
     try:
-        command = importlib.import_module(f"tokenspool.commands.{name}")
-        command.add_arguments(command_parser)
-        status: int = command.run(command_parser.parse_args(argv[1:]))
+        module = importlib.import_module(f"tokenspool.commands.{COMMANDS[name][0]}")
+        status: int = getattr(module, name)(commands.choices[name], words)
         sys.stdout.flush()
         return status
-    except StartError as error:
+    except (StartError, ProblemError) as error:
         print(f"tokenspool {name}: {error}", file=sys.stderr)
-        return EXIT_CANNOT_START
-    except ProblemError as error:
-        print(f"tokenspool {name}: {error}", file=sys.stderr)
-        return EXIT_FAILED
+        return EXIT_CANNOT_START if isinstance(error, StartError) else EXIT_FAILED

@@ -1,4 +1,4 @@
-"""The command that adds an extra to this installation, which may come from a folder, a wheel or a git URL."""
+"""Checks that an extra is installed, and gives the command that adds it from a folder, a wheel or a git URL."""
 
 import json
 import shlex
@@ -9,6 +9,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
+
+from tokenspool_shared.errors import StartError
+
+_MODULES_OF_EXTRAS = {"flower": ("celery", "flower"), "worker": ("celery", "torch", "transformers")}
+
+
+def require_extra(extra: str) -> None:
+    if missing := [module for module in _MODULES_OF_EXTRAS[extra] if find_spec(module) is None]:
+        raise StartError(
+            f"This needs the `{extra}` extra ({', '.join(missing)} not found). Install it with:\n"
+            f"  {install_command(extra)}"
+        )
 
 
 def install_command(extra: str) -> str:

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.cli.commands import Up
 from tests.cli.isolation import alone  # noqa: F401
+from tests.cli.running import Up
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.commands import Up
+from tests.cli.running import Up
 from tests.support.processes import ROOT
 from tests.support.scripted_engine import expected_text
 from tokenspool_shared.installation import requirement

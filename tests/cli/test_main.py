@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from tests.cli.commands import run
-from tokenspool.flags import add_settings_flags, flag_name, settings_from
+from tests.cli.running import run
 from tokenspool.main import COMMANDS
+from tokenspool.terminal.settings_flags import add_settings_flags, flag_name, settings_from
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.settings.worker import WorkerSettings
 

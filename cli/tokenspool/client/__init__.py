@@ -1,9 +1,9 @@
 """The Python client. `calls` and `event_stream` hold its logic; `Client` and `AsyncClient` only do the waiting."""
 
 from tokenspool.client.async_client import AsyncClient
+from tokenspool.client.calls import JobOptions
 from tokenspool.client.errors import ApiError, JobFailed, TokenspoolError, Unreachable
 from tokenspool.client.event_stream import Event
-from tokenspool.client.options import JobOptions
 from tokenspool.client.sync_client import Client
 from tokenspool_shared.events import QueuedEvent, StartedEvent, TokenEvent
 from tokenspool_shared.jobs import Job

@@ -8,11 +8,9 @@ from typing import Any, Self, TypeVar, Unpack
 
 import httpx
 
-from tokenspool.client.calls import Call, Calls, Outcome
-from tokenspool.client.connection import http_options
+from tokenspool.client.calls import Call, Calls, JobOptions, Messages, Outcome, check_map, http_options, job_body
 from tokenspool.client.errors import TokenspoolError
 from tokenspool.client.event_stream import Event, EventStream, text_of
-from tokenspool.client.options import JobOptions, Messages, check_map, job_body
 from tokenspool_shared.jobs import Job
 from tokenspool_shared.workers import WorkerReport
 

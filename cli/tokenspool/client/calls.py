@@ -1,29 +1,112 @@
-"""The client's calls, written once and without I/O.
+"""The client's calls, written once and without I/O: their options, their connection and their requests.
 
 A call is a generator. It yields a request, and is sent the response or the error; or it yields seconds to sleep.
 """
 
 import json
 import math
+import os
 import re
 import time
 import uuid
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import httpx
 
-from tokenspool.client.backoff import Backoff
-from tokenspool.client.errors import ApiError
+from tokenspool.client.errors import ApiError, Backoff
+from tokenspool_shared import __version__
 from tokenspool_shared.jobs import Job
+from tokenspool_shared.loopback import is_loopback
+from tokenspool_shared.requests import Priority
 from tokenspool_shared.workers import WorkerReport
 
+# A string is one message from the user.
+Messages = str | Sequence[Mapping[str, Any]]
+DEFAULT_URL = "http://127.0.0.1:8000"
 T = TypeVar("T")
 Outcome = httpx.Response | httpx.RequestError | None
 Call = Generator[httpx.Request | float, Outcome, T]
 
-_LONGEST_POLL_S = 20
+_MAX_POLL_S = 20
+
+
+class JobOptions(TypedDict, total=False):
+    """The body of `POST /v1/jobs`. `extra` carries any field that is not named here."""
+
+    model: str
+    prompt: str | Sequence[str] | Sequence[int]
+    input: str | Sequence[str]
+    query: str
+    documents: Sequence[str]
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    seed: int
+    n: int
+    stop: str | Sequence[str]
+    ignore_eos: bool
+    logprobs: bool | int
+    top_logprobs: int
+    response_format: Mapping[str, Any]
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    priority: Priority
+    timeout: float
+    webhook: str
+    metadata: Mapping[str, str]
+    extra: Mapping[str, Any]
+
+
+def job_body(messages: Messages | None, options: JobOptions) -> dict[str, Any]:
+    body: dict[str, Any] = {name: value for name, value in options.items() if name != "extra"}
+    if messages is not None:
+        body["messages"] = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+    return body | dict(options.get("extra") or {})
+
+
+def check_map(conversations: Iterable[Messages], window: int) -> Iterable[Messages]:
+    if isinstance(conversations, str):
+        raise TypeError("map takes many prompts. One string would become a job for each of its letters.")
+    if window < 1:
+        raise ValueError(f"window is {window}, and must be 1 or more.")
+    return conversations
+
+
+def http_options(url: str | None, api_key: str | None, timeout: float) -> dict[str, Any]:
+    """The arguments of an httpx client. What is not given comes from `TOKENSPOOL_URL` and `TOKENSPOOL_API_KEY`."""
+    base_url = _base_url(url or os.environ.get("TOKENSPOOL_URL") or DEFAULT_URL)
+    key = (os.environ.get("TOKENSPOOL_API_KEY", "") if api_key is None else api_key).strip()
+    if not key.isprintable():
+        raise ValueError("The API key holds a line break or another control character.")
+    headers = {"User-Agent": f"tokenspool/{__version__}"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    return {
+        "base_url": base_url,
+        "headers": {name: value.encode() for name, value in headers.items()},
+        "timeout": timeout,
+        # Each open stream and wait holds a connection, so a bounded pool would block the cancel that ends one.
+        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=32),
+        # A proxy cannot reach this machine's loopback.
+        "mounts": {f"all://{base_url.netloc.decode()}": None} if is_loopback(base_url.host) else {},
+    }
+
+
+def _base_url(url: str) -> httpx.URL:
+    """Parses the API's URL. It may be `HOST:PORT`, or end in `/v1` as OpenAI's clients want."""
+    text = url.strip().rstrip("/").removesuffix("/v1")
+    try:
+        parsed = httpx.URL(text if "://" in text else f"http://{text}")
+    except httpx.InvalidURL as error:
+        raise ValueError(f"The API's URL is not valid: {error}.") from None
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        raise ValueError(f"The API's URL must look like {DEFAULT_URL}.")
+    return parsed
 
 
 def job_path(job: Job | str) -> str:
@@ -35,7 +118,7 @@ def job_path(job: Job | str) -> str:
 
 @dataclass(frozen=True)
 class Calls:
-    """`http` only builds requests here."""
+    """The calls of both clients. `http` only builds requests here."""
 
     http: httpx.Client | httpx.AsyncClient
     retry_for: float
@@ -65,7 +148,7 @@ class Calls:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
             began = time.monotonic()
-            poll_s = int(max(0, min(deadline - began, _LONGEST_POLL_S)))
+            poll_s = int(max(0, min(deadline - began, _MAX_POLL_S)))
             response = yield from self.request(
                 "GET",
                 job_path(job),

@@ -1,6 +1,7 @@
-"""What the client raises."""
+"""The client's errors, and the backoff that decides which of them are retried."""
 
 import math
+import random
 import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
@@ -8,6 +9,10 @@ from email.utils import parsedate_to_datetime
 import httpx
 
 from tokenspool_shared.jobs import Job
+
+_RETRYABLE_STATUSES = frozenset({408, 429, 502, 503, 504})
+_FIRST_PAUSE_S = 0.1
+_MAX_PAUSE_S = 5.0
 
 
 class TokenspoolError(Exception):
@@ -66,3 +71,40 @@ def _retry_after(header: str) -> float | None:
     with suppress(ValueError):
         return max(0, parsedate_to_datetime(header).timestamp() - time.time())
     return None
+
+
+class Backoff:
+    """The pauses between tries. It gives up once failures have followed each other for `retry_for` seconds."""
+
+    def __init__(self, url: httpx.URL, retry_for: float) -> None:
+        self._url = str(url.copy_with(userinfo=b"")).rstrip("/")
+        self._retry_for = retry_for
+        self._failing_since: float | None = None
+        self._pause = _FIRST_PAUSE_S
+
+    def reset_deadline(self) -> None:
+        self._failing_since = None
+
+    def reset_pause(self) -> None:
+        self._pause = _FIRST_PAUSE_S
+
+    def next_pause(self) -> float:
+        pause, self._pause = self._pause, min(2 * self._pause, _MAX_PAUSE_S)
+        return pause * random.uniform(0.5, 1)
+
+    def pause_after(self, failure: httpx.Response | httpx.RequestError) -> float:
+        """Seconds until the next try. Raises where that try would be pointless or too late."""
+        now = time.monotonic()
+        if self._failing_since is None:
+            self._failing_since = now
+        left = self._failing_since + self._retry_for - now
+        if isinstance(failure, httpx.RequestError):
+            if left <= 0:
+                reason = str(failure).rstrip(".") or type(failure).__name__
+                raise Unreachable(f"Cannot reach Tokenspool at {self._url}: {reason}.") from failure
+            return min(self.next_pause(), left)
+        error = ApiError.of(failure)
+        asked = error.retry_after or 0
+        if error.status not in _RETRYABLE_STATUSES or asked >= left:
+            raise error
+        return min(asked + self.next_pause(), left)

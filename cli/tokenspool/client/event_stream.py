@@ -1,13 +1,12 @@
-"""A reader's place in a job's stream, across any number of connections."""
+"""Reads a job's events, each once, across any number of connections."""
 
 import json
 from collections.abc import Iterator
 
 import httpx
 
-from tokenspool.client.backoff import Backoff
 from tokenspool.client.calls import Calls, job_path
-from tokenspool.client.errors import ApiError, JobFailed
+from tokenspool.client.errors import ApiError, Backoff, JobFailed
 from tokenspool_shared.events import QueuedEvent, StartedEvent, TokenEvent
 from tokenspool_shared.jobs import Job
 from tokenspool_shared.sse import SseParser
@@ -40,7 +39,7 @@ class EventStream:
 
     def accepts(self, response: httpx.Response) -> bool:
         if response.is_success and response.headers.get("Content-Type", "").startswith("text/event-stream"):
-            self._backoff.note_answer()
+            self._backoff.reset_deadline()
             return True
         return False
 
@@ -57,7 +56,7 @@ class EventStream:
                 if int(event_id) <= self._last_id:
                     continue
                 self._last_id = int(event_id)
-                self._backoff.note_progress()
+                self._backoff.reset_pause()
             # A newer server may send kinds of event that this client does not know.
             if name in EVENT_TYPES:
                 yield EVENT_TYPES[name].model_validate_json(data)

@@ -1,1 +1,1 @@
-"""One module a command, each with `add_arguments(parser)` and `run(args) -> int`."""
+"""The commands. Each is a function that adds its flags to a parser, parses the words and returns an exit status."""

@@ -4,35 +4,29 @@ import argparse
 from collections import Counter
 from pathlib import Path
 
-from tokenspool.bulk.answers import read_answer
-from tokenspool.bulk.batch_run import BatchRun, Intent
-from tokenspool.bulk.items import FORMATS, guess_format, read_items
-from tokenspool.bulk.journal import journal_path
-from tokenspool.bulk.output import write_answers
-from tokenspool.bulk.parts import MOST_LINES, pack
-from tokenspool.bulk.progress import follow
+from tokenspool.batches.answers import read_answer, write_answers
+from tokenspool.batches.items import FORMATS, guess_format, read_items
+from tokenspool.batches.progress import follow
+from tokenspool.batches.run import MAX_LINES, BatchRun, Intent, journal_path, pack
 from tokenspool.client import Unreachable
-from tokenspool.connect import add_client_flags, connected
-from tokenspool.main import EXIT_FAILED
-from tokenspool.request_flags import add_request_flags, request_shape
-from tokenspool.terminal import note, print_json
-from tokenspool.text_input import read_text
+from tokenspool.terminal import EXIT_FAILED
+from tokenspool.terminal.client_flags import add_client_flags, add_request_flags, connected, request_shape
+from tokenspool.terminal.files import read_text
+from tokenspool.terminal.printing import note, print_json
 from tokenspool_shared.errors import StartError
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="OpenAI batch lines, JSON Lines, CSV, TSV or a prompt a line; `-` for a pipe.")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help=".csv, .tsv, .json or .jsonl.")
     parser.add_argument("-p", "--prompt", metavar="TEXT", help="A template over the columns: 'Summarise: {review}'.")
-    parser.add_argument("--format", choices=FORMATS, help="By default, told from the file's name and first line.")
+    parser.add_argument("--format", choices=FORMATS, help="By default, guessed from the file's name and first line.")
     parser.add_argument("--encoding", help="The file's encoding, such as cp1251. By default, guessed.")
-    parser.add_argument(
-        "--bom", action="store_true", help="Start the output with the mark that tells Excel it is UTF-8."
-    )
+    parser.add_argument("--bom", action="store_true", help="Add the byte-order mark that Excel needs for UTF-8.")
     parser.add_argument("--window", default="24h", help="Lines that have not run within this time fail. Default: 24h.")
     parser.add_argument("--webhook", metavar="URL", help="Gets each finished batch.")
     parser.add_argument(
-        "--lines-per-batch", type=int, default=MOST_LINES, metavar="N", help="A longer file runs as several batches."
+        "--lines-per-batch", type=int, default=MAX_LINES, metavar="N", help="A longer file runs as several batches."
     )
     parser.add_argument("--detach", action="store_true", help="Write the answers so far, and leave the rest running.")
     step = parser.add_mutually_exclusive_group()
@@ -43,14 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_client_flags(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def batch(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    _add_flags(parser)
+    args = parser.parse_args(words)
     source = None if args.file == "-" else Path(args.file)
     shape = request_shape(args)
     text = read_text(source, args.encoding)
     _check_output(args, source)
     items = read_items(text, args.format or guess_format(source, text, args.prompt), args.prompt, shape)
     parts = pack(items, args.lines_per_batch)
-    intent: Intent = "restart" if args.restart else "go_back" if args.cancel or args.retry_failed else "run"
+    intent: Intent = "restart" if args.restart else "resume" if args.cancel or args.retry_failed else "run"
 
     with connected(args) as client:
         batches = BatchRun(client, parts, shape.parameters, journal_path(args.output), intent)
@@ -61,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
                 batches.start({"completion_window": args.window} | ({"webhook": args.webhook} if args.webhook else {}))
             if args.retry_failed:
                 batches.retry_failed()
-            finished = follow(batches.counts, to_the_end=not args.detach).finished
+            finished = follow(batches.counts, until_finished=not args.detach).finished
             results = batches.results()
         except (KeyboardInterrupt, Unreachable):
             note("\nThe batch goes on. Repeat the command to pick it up, or add --cancel to stop it.")
@@ -86,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_output(args: argparse.Namespace, source: Path | None) -> None:
-    """Whatever would go wrong at the end of a long run is found before its start."""
+    """Refuses an output that cannot be written, before a long run starts."""
     output: Path = args.output
     if str(output) == "-" or (output.exists() and not output.is_file()):
         raise StartError(f"-o must name an ordinary file, and {output} is not one.")
@@ -97,4 +93,4 @@ def _check_output(args: argparse.Namespace, source: Path | None) -> None:
     if output.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".gz"):
         raise StartError(f"Cannot write {output.suffix} files. Use .csv (with --bom for Excel), .tsv, .json or .jsonl.")
     if (args.cancel or args.retry_failed) and not journal_path(output).exists():
-        raise StartError(f"There is no earlier run to go back to: {journal_path(output)} does not exist.")
+        raise StartError(f"There is no earlier run to resume: {journal_path(output)} does not exist.")

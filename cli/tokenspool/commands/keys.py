@@ -11,11 +11,11 @@ from urllib.parse import quote
 from pydantic import Field, SecretStr
 
 from tokenspool.client import ApiError, Client
-from tokenspool.client.connection import http_options
-from tokenspool.connect import connected
-from tokenspool.flags import add_settings_flags, flag_name, settings_from
+from tokenspool.client.calls import http_options
 from tokenspool.local.data_folder import ADMIN_KEY_FILE, data_path
-from tokenspool.terminal import note, print_json, print_table
+from tokenspool.terminal.client_flags import add_client_flags, connected
+from tokenspool.terminal.printing import note, print_json, print_table
+from tokenspool.terminal.settings_flags import flag_name, settings_from
 from tokenspool_shared.errors import Refusal, StartError
 from tokenspool_shared.loopback import is_loopback
 from tokenspool_shared.requests import PRIORITIES
@@ -23,7 +23,7 @@ from tokenspool_shared.settings.client import ClientSettings
 
 _LIMITS = ("requests_per_minute", "max_queued", "max_priority")
 _USAGE = ("jobs", "prompt_tokens", "cached_tokens", "completion_tokens")
-_WHERE = "Set TOKENSPOOL_ADMIN_KEY, or name the folder of `tokenspool up` with --data-dir."
+_ADMIN_KEY_HINT = "Set TOKENSPOOL_ADMIN_KEY, or name the folder of `tokenspool up` with --data-dir."
 
 
 class AdminSettings(ClientSettings):
@@ -31,14 +31,14 @@ class AdminSettings(ClientSettings):
     data_dir: Path | None = Field(None, description="The data folder of `tokenspool up` on this machine.")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_shared_flags(parser)
+def _add_flags(parser: argparse.ArgumentParser) -> None:
+    add_client_flags(parser, AdminSettings)
     parser.set_defaults(action=_list)
     actions = parser.add_subparsers(title="actions", metavar="ACTION")
 
     def add(name: str, action: Callable[[Client, argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
         child = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        _add_shared_flags(child)
+        add_client_flags(child, AdminSettings)
         # Otherwise the action's defaults would overwrite the flags that stand before it.
         for flag in child._actions:
             flag.default = argparse.SUPPRESS
@@ -59,21 +59,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("reopen", _reopen, "Let requests without a key in again, once every key is revoked.")
 
 
-def run(args: argparse.Namespace) -> int:
+def keys(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    _add_flags(parser)
+    args = parser.parse_args(words)
     args.api_key = _admin_key(args)
     with connected(args) as client:
         try:
             args.action(client, args)
         except ApiError as error:
             if error.code == "admin_key_required":
-                raise Refusal(error.code, f"The API did not take the admin key. {_WHERE}") from None
+                raise Refusal(error.code, f"The API did not take the admin key. {_ADMIN_KEY_HINT}") from None
             raise
     return 0
-
-
-def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="Print JSON.")
-    add_settings_flags(parser, AdminSettings)
 
 
 def _number(text: str) -> int | str:
@@ -92,7 +89,7 @@ def _admin_key(args: argparse.Namespace) -> str:
             return (data_path(settings.data_dir) / ADMIN_KEY_FILE).read_text().strip()
     if settings.api_key:
         return settings.api_key.get_secret_value()
-    raise StartError(f"This command needs the admin key. {_WHERE}")
+    raise StartError(f"This command needs the admin key. {_ADMIN_KEY_HINT}")
 
 
 def _print_owners(owners: Sequence[dict[str, Any]]) -> None:

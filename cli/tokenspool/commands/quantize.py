@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from tokenspool.extras import require_extra
-from tokenspool.flags import flag_name, settings_from
+from tokenspool.terminal.settings_flags import add_config_flag, flag_name, settings_from
 from tokenspool_shared.errors import StartError
+from tokenspool_shared.installation import require_extra
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.profiles import apply_profile
 
@@ -24,16 +24,15 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def quantize(parser: argparse.ArgumentParser, words: list[str]) -> int:
     for name, options in _SETTINGS.items():
         parser.add_argument(flag_name(name), help=ModelSettings.model_fields[name].description, **options)
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="A new folder for the copy.")
     parser.add_argument("--push-to-hub", metavar="ORG/NAME", help="Upload the copy too. HF_TOKEN must allow writing.")
     parser.add_argument("--public", action="store_true", help="Make a new repository public. By default it is private.")
-    parser.add_argument("--config", type=Path, metavar="FILE", help="A TOML file. By default, tokenspool.toml.")
+    add_config_flag(parser)
+    args = parser.parse_args(words)
 
-
-def run(args: argparse.Namespace) -> int:
     settings = apply_profile(settings_from(ModelSettings, args))
     if args.public and args.push_to_hub is None:
         raise StartError("--public applies only with --push-to-hub.")

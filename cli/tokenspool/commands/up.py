@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from tokenspool.extras import require_extra
-from tokenspool.flags import add_settings_flags, settings_from
 from tokenspool.local.worker_plan import Model, plan_workers, this_machine
+from tokenspool.terminal.settings_flags import add_settings_flags, settings_from
 from tokenspool_shared.errors import StartError
+from tokenspool_shared.installation import require_extra
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.settings.flower import FlowerSettings
 from tokenspool_shared.settings.local import LocalSettings
@@ -14,11 +14,10 @@ from tokenspool_shared.settings.worker import WorkerSettings
 from tokenspool_worker.checkpoints.profiles import apply_profile
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def up(parser: argparse.ArgumentParser, words: list[str]) -> int:
     add_settings_flags(parser, LocalSettings, WorkerSettings, ApiSettings, FlowerSettings)
+    args = parser.parse_args(words)
 
-
-def run(args: argparse.Namespace) -> int:
     if sys.platform == "win32":
         raise StartError("Redis and the workers need Linux or macOS. On Windows, run this under WSL.")
     from tokenspool.local.deployment import Deployment

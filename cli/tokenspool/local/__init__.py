@@ -1,1 +1,1 @@
-"""What `tokenspool up` is made of: the services of one machine, and their supervisor."""
+"""The parts of `tokenspool up`: the services of one machine, and their supervisor."""

@@ -11,24 +11,16 @@ from pathlib import Path
 
 import platformdirs
 
+from tokenspool.terminal.files import atomic_write
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.watchdog import is_running
 
 ADMIN_KEY_FILE = "admin.key"
-_WAIT_FOR_LEFTOVERS_S = 60
+_LOCK_TIMEOUT_S = 60
 
 
 def data_path(chosen: Path | None) -> Path:
     return (chosen or platformdirs.user_data_path("tokenspool")).expanduser().resolve()
-
-
-def write_private(path: Path, text: str) -> None:
-    """Replace a file in one step, with contents that only this user can ever read."""
-    draft = path.with_name(path.name + ".new")
-    draft.unlink(missing_ok=True)
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        file.write(text)
-    draft.replace(path)
 
 
 @dataclass(frozen=True)
@@ -44,7 +36,8 @@ class DataFolder:
 
     def admin_key(self) -> str:
         if not self.admin_key_file.exists() or not self.admin_key_file.read_text().strip():
-            write_private(self.admin_key_file, secrets.token_hex(24) + "\n")
+            with atomic_write(self.admin_key_file, private=True) as file:
+                file.write(secrets.token_hex(24) + "\n")
         return self.admin_key_file.read_text().strip()
 
 
@@ -67,8 +60,8 @@ def locked_folder(path: Path) -> Iterator[DataFolder]:
 
 
 def _lock(lock_fd: int, path: Path) -> None:
-    """Where the last supervisor was killed, its services are still stopping, and are worth waiting for."""
-    deadline = time.monotonic() + _WAIT_FOR_LEFTOVERS_S
+    """Locks the folder. If the last supervisor was killed, this waits for its services to stop."""
+    deadline = time.monotonic() + _LOCK_TIMEOUT_S
     while True:
         try:
             fcntl.flock(lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,32 +1,43 @@
-"""Starts every service of one machine, in order, and keeps them running."""
+"""Starts every service of one machine in order, waits until all are ready, and prints how to call them."""
 
+import json
+import shlex
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import httpx
 
-from tokenspool.addresses import accepts_connections, available_port, http_url
 from tokenspool.local import private_redis
-from tokenspool.local.child import Child
 from tokenspool.local.data_folder import DataFolder, data_path, locked_folder
-from tokenspool.local.readiness import Readiness
+from tokenspool.local.ports import accepts_connections, available_port, http_url
 from tokenspool.local.services import Services
-from tokenspool.local.supervisor import Supervisor
-from tokenspool.local.welcome import curl_line, welcome
+from tokenspool.local.supervisor import Child, Supervisor
 from tokenspool.local.worker_plan import Model, PlannedWorker
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.settings.flower import FlowerSettings
 from tokenspool_shared.settings.local import LocalSettings
 
-_BEYOND_GRACE_S = 5
+_EXTRA_GRACE_S = 5
+_POLL_EVERY_S = 0.25
+_REMIND_EVERY_S = 10
+_EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "generate": (
+        "/v1/chat/completions",
+        {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64, "stream": True},
+    ),
+    "embed": ("/v1/embeddings", {"input": "Why is the sky blue?"}),
+    "rerank": ("/v1/rerank", {"query": "Why is the sky blue?", "documents": ["Air scatters light.", "Cats purr."]}),
+}
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """`flags` are the settings given on the command line, which the services cannot read for themselves."""
+    """The services of one `tokenspool up`. `flags` are the command line's settings, which it passes on to them."""
 
     local: LocalSettings
     api: ApiSettings
@@ -37,14 +48,14 @@ class Deployment:
     config_file: Path | None
 
     def run(self) -> None:
-        """Returns once a signal has stopped everything."""
+        """Runs the services, and returns once a signal has stopped them all."""
         program = None if "redis_url" in self.api.model_fields_set else private_redis.find_redis()
         with locked_folder(data_path(self.local.data_dir)) as folder:
             port = available_port(self.api.host, self.api.port)
-            with Supervisor(self.api.grace_period + _BEYOND_GRACE_S, folder.lock_fd, _say) as supervisor:
+            with Supervisor(self.api.grace_period + _EXTRA_GRACE_S, folder.lock_fd, _report) as supervisor:
                 if self._start(supervisor, folder, program, port):
                     supervisor.run_until(lambda: False)
-                _say("Stopping. Unfinished jobs go on at the next start.")
+                _report("Stopping. Unfinished jobs go on at the next start.")
 
     def _start(self, supervisor: Supervisor, folder: DataFolder, redis_program: str | None, port: int) -> bool:
         flower_port = self._flower_port()
@@ -55,12 +66,12 @@ class Deployment:
             on_cpu = any(worker.on_cpu for worker in self.workers)
             redis = private_redis.prepare_redis(redis_program, folder, self.local, model_on_cpu=on_cpu)
             overrides |= {"redis_url": redis.url, "redis_password": redis.password}
-            _say(f"Starting Redis in {folder.path} (appendfsync {redis.fsync}).")
+            _report(f"Starting Redis in {folder.path} (appendfsync {redis.fsync}).")
             ready_with_api.append(supervisor.start(redis.service))
             if not supervisor.run_until(lambda: accepts_connections(private_redis.HOST, redis.port)):
                 return False
         else:
-            _say("Using the Redis that redis_url names.")
+            _report("Using the Redis that redis_url names.")
 
         services = Services(overrides, self.config_file, self.api.log_file)
         flower_url = http_url(self.flower.flower_host, flower_port) if flower_port else None
@@ -68,14 +79,14 @@ class Deployment:
         ready_with_api.append(supervisor.start(services.api(self.api, port, names, flower_url)))
         workers = {}
         for index, worker in enumerate(self.workers):
-            _say(f"Worker {worker.name} is loading {worker.model.given}. A model is downloaded on first use.")
+            _report(f"Worker {worker.name} is loading {worker.model.given}. A model is downloaded on first use.")
             workers[worker.name] = worker, supervisor.start(services.worker(worker, index))
         flower = supervisor.start(services.flower(flower_port)) if flower_port else None
 
         url = http_url(self.api.host, port)
         headers = {b"Authorization": f"Bearer {admin_key}".encode()}
         with httpx.Client(base_url=url, headers=headers, timeout=2, trust_env=False) as api:
-            readiness = Readiness(api, ready_with_api, workers, _say)
+            readiness = Readiness(api, ready_with_api, workers)
             if not supervisor.run_until(readiness.all_ready):
                 return False
             kinds = {model["id"]: model.get("kind") for model in readiness.listing("/v1/models") or []}
@@ -87,7 +98,7 @@ class Deployment:
             flower_url = None if flower.given_up else flower_url
 
         key_file = None if self.api.admin_key else folder.admin_key_file
-        example = curl_line(url, names[0], kinds.get(names[0]), needs_key=_needs_key(url), key_file=key_file)
+        example = curl_command(url, names[0], kinds.get(names[0]), needs_key=_needs_key(url), key_file=key_file)
         places = {"Flower": flower_url, "Data": folder.path, "Admin key": key_file and f"in {key_file}"}
         print(welcome(url, places, example), flush=True)
         return True
@@ -100,14 +111,80 @@ class Deployment:
 
 
 def _needs_key(url: str) -> bool:
-    """Keys may be in the settings or stored in Redis, so the API is asked."""
+    """Whether requests need a key. Keys may be in the settings or stored in Redis, so the API is asked."""
     try:
         return httpx.get(f"{url}/v1/models", trust_env=False).status_code == httpx.codes.UNAUTHORIZED
     except httpx.HTTPError:
         return False
 
 
-def _say(message: str) -> None:
+def _report(message: str) -> None:
     # A closed terminal must not keep the services from stopping in order.
     with suppress(OSError):
         print(message, file=sys.stderr, flush=True)
+
+
+class Readiness:
+    """Polls the API, with the admin key, until every worker is ready. The workers print their own progress."""
+
+    def __init__(
+        self,
+        api: httpx.Client,
+        ready_with_api: list[Child],
+        workers: Mapping[str, tuple[PlannedWorker, Child]],
+    ) -> None:
+        self._api = api
+        self._ready_with_api = ready_with_api
+        self._loading = dict(workers)
+        self._began = self._polled = self._reminded = time.monotonic()
+
+    def all_ready(self) -> bool:
+        now = time.monotonic()
+        if now - self._polled < _POLL_EVERY_S:
+            return False
+        self._polled = now
+        reports = self.listing("/v1/workers")
+        if reports is not None:
+            self._mark_ready(reports, now - self._began)
+            if not self._loading:
+                return True
+        if now - self._reminded > _REMIND_EVERY_S:
+            self._reminded = now
+            models = sorted({worker.model.given for worker, _ in self._loading.values()})
+            doing = "waiting for the API and Redis" if reports is None else f"loading {', '.join(models)}"
+            _report(f"Still {doing} ({now - self._began:.0f} s).")
+        return False
+
+    def listing(self, route: str) -> list[dict[str, Any]] | None:
+        try:
+            return list(self._api.get(route).raise_for_status().json()["data"])
+        except httpx.HTTPError:
+            return None
+
+    def _mark_ready(self, reports: list[dict[str, Any]], elapsed: float) -> None:
+        if self._ready_with_api:
+            for child in self._ready_with_api:
+                child.has_been_ready = True
+            self._ready_with_api = []
+            if self._loading:
+                _report(f"The API is up at {str(self._api.base_url).rstrip('/')}. Jobs queue until a worker is ready.")
+        for report in reports:
+            if report["state"] == "ready" and report["name"] in self._loading:
+                _, child = self._loading.pop(report["name"])
+                child.has_been_ready = True
+                _report(f"Worker {report['name']} serves {report['model']} ({elapsed:.0f} s).")
+
+
+def welcome(url: str, places: Mapping[str, object], example: str) -> str:
+    rows = {"API": f"{url}/v1", "Console": f"{url}/", "API docs": f"{url}/docs", **places}
+    table = "\n".join(f"  {name:10} {place}" for name, place in rows.items() if place)
+    return f"\nTokenspool is ready. Ctrl-C stops it.\n\n{table}\n\nTry it:\n\n  {example}\n"
+
+
+def curl_command(url: str, model: str, kind: str | None, *, needs_key: bool, key_file: Path | None) -> str:
+    """An example request. It names where a key is, and never holds one."""
+    route, body = _EXAMPLES.get(kind or "", _EXAMPLES["generate"])
+    key = f"$(cat {shlex.quote(str(key_file))})" if key_file else "$TOKENSPOOL_API_KEY"
+    login = f' -H "Authorization: Bearer {key}"' if needs_key else ""
+    data = shlex.quote(json.dumps({"model": model} | body))
+    return f"curl -N {shlex.quote(url + route)}{login} -H 'Content-Type: application/json' -d {data}"

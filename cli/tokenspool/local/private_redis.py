@@ -9,9 +9,10 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenspool.addresses import available_port
-from tokenspool.local.child import Service
-from tokenspool.local.data_folder import DataFolder, write_private
+from tokenspool.local.data_folder import DataFolder
+from tokenspool.local.ports import available_port
+from tokenspool.local.supervisor import Service
+from tokenspool.terminal.files import atomic_write
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.local import LocalSettings
 
@@ -57,7 +58,7 @@ def prepare_redis(program: str, folder: DataFolder, settings: LocalSettings, *, 
     home = folder.path / "redis"
     home.mkdir(mode=0o700, exist_ok=True)
     port, password = available_port(HOST), secrets.token_hex(24)
-    fsync = usual_fsync(home, model_on_cpu=model_on_cpu) if settings.redis_fsync == "auto" else settings.redis_fsync
+    fsync = default_fsync(home, model_on_cpu=model_on_cpu) if settings.redis_fsync == "auto" else settings.redis_fsync
     config = {
         "bind": HOST,
         "port": port,
@@ -70,7 +71,8 @@ def prepare_redis(program: str, folder: DataFolder, settings: LocalSettings, *, 
         "maxmemory": f"{settings.redis_memory_mb}mb",
         "maxmemory-policy": "noeviction",
     }
-    write_private(home / "redis.conf", "".join(f"{name} {value}\n" for name, value in config.items()))
+    with atomic_write(home / "redis.conf", private=True) as file:
+        file.writelines(f"{name} {value}\n" for name, value in config.items())
     (home / "redis.log").unlink(missing_ok=True)
     # Redis holds the folder's lock too, so that two servers never append to one file, whatever was killed.
     service = Service(
@@ -79,8 +81,8 @@ def prepare_redis(program: str, folder: DataFolder, settings: LocalSettings, *, 
     return PrivateRedis(service, port, fsync, password)
 
 
-def usual_fsync(folder: Path, *, model_on_cpu: bool) -> str:
-    """A sync for every step takes processor time, which a model on the same cores would lose."""
+def default_fsync(folder: Path, *, model_on_cpu: bool) -> str:
+    """Redis's `appendfsync`. A sync for every step takes processor time, which a model on the same cores would lose."""
     return "always" if not model_on_cpu and sync_is_cheap(folder) else "everysec"
 
 

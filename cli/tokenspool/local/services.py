@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenspool.local.child import Service
+from tokenspool.local.supervisor import Service
 from tokenspool.local.worker_plan import PlannedWorker
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.settings.base import Settings
@@ -17,7 +17,7 @@ from tokenspool_shared.settings.worker import WorkerSettings
 
 @dataclass(frozen=True)
 class Services:
-    """A service reads the same files and variables as the supervisor did.
+    """Describes each service. A service reads the same files and variables as the supervisor did.
 
     `overrides` are the user's flags and what the supervisor chose for all. They travel as variables, because any
     user of the machine can read a command line.

@@ -1,32 +1,119 @@
-"""Keeps services running, and leaves none behind."""
+"""Keeps the processes of services running, and leaves none behind."""
 
+import os
 import signal
+import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
-from tokenspool.local.child import Child, Service
+from tokenspool.terminal import EXIT_CANNOT_START
 from tokenspool_shared.errors import StartError
-from tokenspool_shared.watchdog import Watchdog
+from tokenspool_shared.watchdog import Watchdog, send_signal
 
+_FIRST_PAUSE_S = 0.25
+_MAX_PAUSE_S = 30
+_STEADY_AFTER_S = 60
+_TRIES_TO_GET_READY = 3
 _TICK_S = 0.1
 # A service that was never ready holds no job, and one that is loading a model may not notice a signal.
-_UNREADY_PATIENCE_S = 2
+_UNREADY_GRACE_S = 2
+
+
+@dataclass(frozen=True)
+class Service:
+    """A program to supervise. Its `variables` add to the supervisor's. If it is `optional`, the rest run without it."""
+
+    name: str
+    argv: tuple[str, ...]
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    cwd: Path | None = None
+    log: Path | None = None
+    keep_fds: tuple[int, ...] = ()
+    stops_last: bool = False
+    optional: bool = False
+
+
+class Child:
+    """The process of one service, across its restarts.
+
+    It leads a process group of its own, so Ctrl-C does not reach it, and what it spawned can be ended with it.
+    """
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.has_been_ready = False
+        self.given_up = False
+        self.process: subprocess.Popen[bytes] | None = None
+        self.restart_at = 0.0
+        self._started_at = 0.0
+        self._crashes = 0
+
+    def start(self) -> None:
+        service = self.service
+        self._started_at = time.monotonic()
+        try:
+            self.process = subprocess.Popen(
+                service.argv,
+                env={**os.environ, **service.variables},
+                cwd=service.cwd,
+                stdin=subprocess.DEVNULL,
+                pass_fds=service.keep_fds,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise StartError(f"Cannot run {service.argv[0]} for {service.name}: {error.strerror}.") from None
+
+    def reap(self) -> int | None:
+        """The exit status, once, when the process has ended. Whatever it left behind is killed."""
+        if self.process is None or (status := self.process.poll()) is None:
+            return None
+        send_signal(-self.process.pid, signal.SIGKILL)
+        self.process = None
+        return status
+
+    def plan_restart(self, status: int) -> str:
+        """Set `restart_at` and say what happened, or raise `StartError` where another start would not help."""
+        now = time.monotonic()
+        steady = self.has_been_ready and now - self._started_at > _STEADY_AFTER_S
+        self._crashes = 1 if steady else self._crashes + 1
+        name, ending = self.service.name, _describe(status)
+        if status == EXIT_CANNOT_START:
+            raise StartError(f"{name} cannot start, for the reason above.{self._log_tail()}")
+        if not self.has_been_ready and self._crashes >= _TRIES_TO_GET_READY:
+            hint = " The machine may be out of memory." if status == -signal.SIGKILL else ""
+            raise StartError(f"{name} {ending}, {self._crashes} times before it was ready.{hint}{self._log_tail()}")
+        self.restart_at = now + min(_FIRST_PAUSE_S * 2 ** min(self._crashes - 1, 10), _MAX_PAUSE_S)
+        return f"{name} {ending}. Starting it again."
+
+    def _log_tail(self) -> str:
+        log = self.service.log
+        if log is None or not log.exists():
+            return ""
+        return f" The end of {log}:\n" + "\n".join(log.read_text(errors="replace").splitlines()[-6:])
+
+
+def _describe(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was ended by signal {-status} ({signal.strsignal(-status)})"
 
 
 class Supervisor:
-    """A context in which SIGINT, SIGTERM and SIGHUP ask for a stop. Leaving it stops every child."""
+    """Runs children until SIGINT, SIGTERM or SIGHUP. Leaving its context stops them all."""
 
-    def __init__(self, patience_s: float, lock_fd: int, say: Callable[[str], None]) -> None:
-        self._patience_s = patience_s
+    def __init__(self, grace_s: float, lock_fd: int, report: Callable[[str], None]) -> None:
+        self._grace_s = grace_s
         self._lock_fd = lock_fd
-        self._say = say
+        self._report = report
         self._children: list[Child] = []
         self._signals = 0
         self._old_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        self._watchdog = Watchdog(patience_s=self._patience_s, keep_fds=(self._lock_fd,))
+        self._watchdog = Watchdog(patience_s=self._grace_s, keep_fds=(self._lock_fd,))
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
             numbers.append(signal.SIGHUP)
@@ -35,8 +122,8 @@ class Supervisor:
 
     def __exit__(self, *_: object) -> None:
         first, last = self._stages()
-        self._stop(first, can_hurry=True)
-        self._stop(last, can_hurry=False)
+        self._stop(first, interruptible=True)
+        self._stop(last, interruptible=False)
         self._watchdog.close()
         for number, handler in self._old_handlers.items():
             signal.signal(number, handler)
@@ -52,36 +139,36 @@ class Supervisor:
         """Restart whatever exits. True once the condition holds, and False once a stop is asked for."""
         while not self._signals:
             for child in list(self._children):
-                self._tend(child)
+                self._keep_running(child)
             if condition():
                 return True
             time.sleep(_TICK_S)
         return False
 
-    def _tend(self, child: Child) -> None:
+    def _keep_running(self, child: Child) -> None:
         if (status := child.reap()) is not None:
             self._tell_watchdog()
             try:
-                self._say(child.plan_restart(status))
+                self._report(child.plan_restart(status))
             except StartError as error:
                 if not child.service.optional:
                     raise
-                self._say(f"{error} Carrying on without it.")
+                self._report(f"{error} Carrying on without it.")
                 self._children.remove(child)
                 child.given_up = True
         elif child.process is None and time.monotonic() >= child.restart_at:
             child.start()
             self._tell_watchdog()
 
-    def _stop(self, children: list[Child], *, can_hurry: bool) -> None:
+    def _stop(self, children: list[Child], *, interruptible: bool) -> None:
         began = time.monotonic()
         for child in children:
             if child.process:
                 child.process.terminate()
         while running := [child for child in children if child.reap() is None and child.process]:
             for child in running:
-                patience = self._patience_s if child.has_been_ready or not can_hurry else _UNREADY_PATIENCE_S
-                if child.process and (time.monotonic() - began > patience or (can_hurry and self._signals > 1)):
+                grace_s = self._grace_s if child.has_been_ready or not interruptible else _UNREADY_GRACE_S
+                if child.process and (time.monotonic() - began > grace_s or (interruptible and self._signals > 1)):
                     child.process.kill()
             time.sleep(_TICK_S / 4)
         self._tell_watchdog()

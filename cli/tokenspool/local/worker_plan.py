@@ -1,4 +1,4 @@
-"""Which workers this machine runs, and on which devices."""
+"""Plans which workers this machine runs, and on which devices."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from tokenspool_shared.settings.worker import WorkerSettings
 
 @dataclass(frozen=True)
 class Machine:
-    """`gpus` are spelled as `CUDA_VISIBLE_DEVICES` takes them."""
+    """A machine's cores, and its GPUs as `CUDA_VISIBLE_DEVICES` names them."""
 
     cores: int
     gpus: tuple[str, ...] = ()
@@ -22,7 +22,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Model:
-    """`given` is what the user typed, which may name a profile. `settings` have that profile applied."""
+    """A model to serve. `given` is what the user typed, which may name a profile; `settings` have it applied."""
 
     given: str
     settings: WorkerSettings
@@ -38,7 +38,7 @@ class PlannedWorker:
 
 
 def plan_workers(models: Sequence[Model], count: int | None, machine: Machine) -> list[PlannedWorker]:
-    """Models take turns. Without a `count`, each gets a worker, and more are added for as long as GPUs are free."""
+    """Assigns workers to models in turn. Without a `count`, each gets one, and more are added while GPUs are free."""
     if count and count < len(models):
         raise StartError(f"--workers {count} is too few for {len(models)} models. It counts all workers together.")
     if count is None:
@@ -87,7 +87,7 @@ def _gpus_wanted(model: Model, machine: Machine) -> int:
 
 
 def _visible_gpus() -> tuple[str, ...]:
-    """torch has the last word, since a CPU build cannot use a GPU. It is asked in a process that then frees it."""
+    """The GPUs that torch can use, since a CPU build can use none. It is asked in a process that then frees them."""
     if not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
         return ()
     question = "import torch; print(torch.cuda.device_count())"

@@ -5,12 +5,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.cli.commands import running
+from tests.cli.running import running
 from tests.support.processes import wait_until
-from tokenspool.local.child import Service
 from tokenspool.local.data_folder import locked_folder
-from tokenspool.local.private_redis import usual_fsync
-from tokenspool.local.supervisor import Supervisor
+from tokenspool.local.private_redis import default_fsync
+from tokenspool.local.supervisor import Service, Supervisor
 from tokenspool_shared.errors import StartError
 
 STUBBORN = "trap '' TERM; sleep 600 & echo $! > pid.new; mv pid.new pid; wait"
@@ -67,8 +66,8 @@ def test_the_disk_is_judged_by_its_usual_sync(monkeypatch, tmp_path, seconds, ch
     syncs = []
     monkeypatch.setattr(os, "fsync", lambda _: syncs.append(seconds[len(syncs)]))
     monkeypatch.setattr("time.perf_counter", lambda: sum(syncs))
-    assert usual_fsync(tmp_path, model_on_cpu=False) == ("always" if cheap else "everysec")
-    assert usual_fsync(tmp_path, model_on_cpu=True) == "everysec"
+    assert default_fsync(tmp_path, model_on_cpu=False) == ("always" if cheap else "everysec")
+    assert default_fsync(tmp_path, model_on_cpu=True) == "everysec"
 
 
 def test_a_data_folder_that_cannot_be_made_is_named():

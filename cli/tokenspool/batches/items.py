@@ -1,0 +1,155 @@
+"""Turns an input file's records into requests, by rendering the prompt's template for each."""
+
+import json
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from tokenspool.batches.records import Record, column_key, read_json, read_table
+from tokenspool.terminal.client_flags import ROUTES, RequestShape
+from tokenspool_shared.errors import StartError
+
+# Braces around quotes are left alone, since prompts often show JSON. `{{name}}` gives `{name}`.
+_PLACEHOLDER = re.compile(r'\{\{(?P<escaped>[^{}]*)\}\}|\{(?P<name>[^{}"\n]*[^{}"\s][^{}"\n]*)\}')
+FORMATS = ("jsonl", "csv", "tsv", "lines")
+_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+# What a JSON line that is its own prompt may say about its request. Its other keys are only carried along.
+_OWN_PARAMETERS = (
+    *("model", "max_tokens", "max_completion_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "response_format", "tools", "tool_choice"),
+)
+_CODE_FENCE = re.compile(r"\A\s*```\w*\n(.*)\n```\s*\Z", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Template:
+    """A prompt with `{column}` placeholders."""
+
+    text: str
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(match["name"] for match in _PLACEHOLDER.finditer(self.text) if match["name"]))
+
+    def render(self, record: Record) -> str | None:
+        """The prompt, or `None` where every column that it uses is empty."""
+        columns = tuple(record.values)
+        texts = {name: _as_text(record.values[find_column(name, columns, record.line)]) for name in self.names}
+        if not any(texts.values()):
+            return None
+        return _PLACEHOLDER.sub(lambda match: texts[match["name"]] if match["name"] else match[0][1:-1], self.text)
+
+
+def find_column(name: str, columns: tuple[str, ...], line: int) -> str:
+    matches = _matching(name, columns)
+    if not matches:
+        raise StartError(f"Line {line} has no {name!r}. It has {', '.join(map(repr, columns)) or 'nothing'}.")
+    if len(matches) > 1:
+        raise StartError(f"Line {line} has both {matches[0]!r} and {matches[1]!r}. Spell {name!r} as one of them.")
+    return matches[0]
+
+
+@lru_cache(maxsize=256)
+def _matching(name: str, columns: tuple[str, ...]) -> list[str]:
+    return [name] if name in columns else [column for column in columns if column_key(column) == column_key(name)]
+
+
+def _as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    # macOS stores accents as separate characters, which a tokenizer would read as other words.
+    return unicodedata.normalize(
+        "NFC", value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One record and its request. With no `body` there was nothing to ask, and the record is only passed through."""
+
+    line: int
+    custom_id: str
+    url: str
+    body: dict[str, Any] | None
+    columns: dict[str, Any]
+    is_batch_line: bool = False
+
+
+def guess_format(path: Path | None, text: str, prompt: str | None) -> str:
+    if path and path.suffix.lower() in _BY_SUFFIX:
+        return _BY_SUFFIX[path.suffix.lower()]
+    if re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return "jsonl"
+    return "csv" if prompt and Template(prompt).names != ("line",) else "lines"
+
+
+def read_items(text: str, file_format: str, prompt: str | None, shape: RequestShape) -> list[Item]:
+    template = Template("{prompt}" if prompt is None else prompt)
+    if not template.names:
+        raise StartError("--prompt uses no column, so every line would ask the same. Name one, as in {review}.")
+    records = _records(_CODE_FENCE.sub("\n\\1", text), file_format, template)
+    if not records:
+        raise StartError("The file holds no prompts.")
+    if file_format == "jsonl" and prompt is None:
+        if isinstance(records[0].values.get("body"), dict):
+            return _batch_lines(records, shape)
+        bodies = [_own_request(record, template, shape) for record in records]
+    else:
+        bodies = [_rendered(record, template, shape) for record in records]
+    if not any(bodies):
+        raise StartError(f"The file holds no prompts: {template.names[0]!r} is empty in every row.")
+    return [
+        Item(record.line, str(number), ROUTES[shape.kind], body, record.values)
+        for number, (record, body) in enumerate(zip(records, bodies, strict=True), 1)
+    ]
+
+
+def _records(text: str, file_format: str, template: Template) -> list[Record]:
+    if file_format == "jsonl":
+        return read_json(text, template.names[0])
+    if file_format == "lines":
+        lines = enumerate(text.split("\n"), 1)
+        return [Record(number, {template.names[0]: line.strip()}) for number, line in lines if line.strip()]
+    return read_table(text, template.names)
+
+
+def _rendered(record: Record, template: Template, shape: RequestShape) -> dict[str, Any] | None:
+    prompt = template.render(record)
+    return None if prompt is None else shape.content(prompt)
+
+
+def _own_request(record: Record, template: Template, shape: RequestShape) -> dict[str, Any] | None:
+    values = record.values
+    own = {name: values[name] for name in _OWN_PARAMETERS if values.get(name) is not None}
+    if isinstance(messages := values.get("messages"), list) and shape.kind == "chat":
+        has_system = any(isinstance(message, dict) and message.get("role") == "system" for message in messages)
+        return own | {"messages": messages if has_system else shape.system_messages() + messages}
+    if "prompt" not in map(column_key, values):
+        raise StartError(
+            f"Line {record.line} has no 'prompt' and no list of 'messages'. It has {', '.join(map(repr, values))}. "
+            "Name the keys to use in --prompt, as {key}."
+        )
+    body = _rendered(record, template, shape)
+    return body and own | body
+
+
+def _batch_lines(records: list[Record], shape: RequestShape) -> list[Item]:
+    if shape.system:
+        raise StartError("These are OpenAI batch lines, which hold their own messages. Leave out --system.")
+    items: dict[str, Item] = {}
+    for record in records:
+        line, values = record.line, record.values
+        custom_id, url = values.get("custom_id"), values.get("url") or ROUTES[shape.kind]
+        if not isinstance(custom_id, str) or not custom_id:
+            raise StartError(f"Line {line} needs a 'custom_id' that is a string.")
+        if custom_id in items:
+            raise StartError(f"Line {line} repeats the custom_id {custom_id!r} of line {items[custom_id].line}.")
+        if not isinstance(values.get("body"), dict):
+            raise StartError(f"Line {line} needs a 'body' that is an object, as the first line has.")
+        if not isinstance(url, str) or str(values.get("method") or "POST").upper() != "POST":
+            raise StartError(f"Line {line} needs the 'method' POST and a 'url' such as {ROUTES['chat']}.")
+        items[custom_id] = Item(line, custom_id, url, values["body"], {"custom_id": custom_id}, is_batch_line=True)
+    return list(items.values())

@@ -1,0 +1,35 @@
+"""Finds and checks this machine's ports."""
+
+import errno
+import socket
+
+from tokenspool_shared.errors import StartError
+
+
+def http_url(host: str, port: int) -> str:
+    """The URL at which this machine reaches a server that listens on `host`."""
+    host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def available_port(host: str, port: int = 0, flag: str = "--port") -> int:
+    """`port` if a server could listen on it now, or a free one for 0."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartError(
+                f"Port {port} on {host} is in use by another program. Stop that one, or choose another with {flag}."
+            ) from None
+        raise StartError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
+
+
+def accepts_connections(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=1).close()
+    except OSError:
+        return False
+    return True
