@@ -27,12 +27,12 @@ from tokenspool_api.jobs.dialect import Dialects
 from tokenspool_api.jobs.housekeeping import Housekeeping
 from tokenspool_api.jobs.intake import Intake
 from tokenspool_api.jobs.relay import Relay
-from tokenspool_api.jobs.routes import jobs_router, stream_router
+from tokenspool_api.jobs.routes import jobs_router
 from tokenspool_api.jobs.runner import JobRunner
 from tokenspool_api.metrics import routes as metrics
 from tokenspool_api.metrics.request_counts import RequestCounts
 from tokenspool_api.operations import admin_routes, status_routes
-from tokenspool_api.operations.reloads import Reloads
+from tokenspool_api.operations.commands import Reloads
 from tokenspool_api.webhooks import signing
 from tokenspool_api.webhooks.delivery import Deliveries
 from tokenspool_api.webhooks.guard import check_webhook
@@ -68,37 +68,27 @@ class _GatedApp(FastAPI):
 def create_app(settings: ApiSettings) -> FastAPI:
     database, subscriber, housekeeping = AsyncDatabase(settings), Subscriber(settings), Housekeeping()
     jobs, fleet, keys, totals = JobStore(database), FleetStore(database), AccessStore(database), TotalsStore(database)
-    policy, request_counts, errors = (
-        Policy(keys, settings),
-        RequestCounts(totals),
-        ErrorResponses(DIALECTS.error_shapes),
-    )
+    policy, request_counts = Policy(keys, settings), RequestCounts(totals)
+    errors = ErrorResponses(DIALECTS.error_shapes)
     catalog, relay = Catalog(database, settings), Relay(jobs, subscriber, settings.keep_alive)
     check_url = partial(check_webhook, settings=settings)
     runner = JobRunner(settings, DIALECTS, jobs, Intake(database, catalog, settings, check_url), relay, housekeeping)
 
-    # A request is matched against these in this order, which is also that of the OpenAPI document.
+    # A request is matched against these in this order, so the busiest come early.
     routers = (
-        admin_routes.aliases_router(fleet, catalog, settings),
+        console.router(settings.flower_url),
+        *(router(runner) for router in DIALECTS.routers),
+        jobs_router(runner),
+        batches_router(database, BatchIntake(database, settings, check_url), DIALECTS.batch_endpoints, settings),
+        files_router(database, housekeeping, settings),
+        signing.router(WebhookStore(database), settings),
+        status_routes.router(database, fleet, catalog, relay),
+        metrics.router(totals, fleet, catalog, request_counts),
+        access.owners_router(keys, policy.keyring, settings),
         access.keys_router(keys, policy.keyring, settings),
+        admin_routes.aliases_router(fleet, catalog, settings),
         admin_routes.models_router(fleet, catalog, relay, settings),
         admin_routes.workers_router(fleet, relay, settings),
-        batches_router(database, BatchIntake(database, settings, check_url), DIALECTS.batch_endpoints, settings),
-        chat.router(runner),
-        completions.router(runner),
-        console.router(settings.flower_url),
-        embeddings.router(runner),
-        files_router(database, housekeeping, settings),
-        status_routes.fleet_router(fleet, catalog),
-        status_routes.probes_router(database, relay),
-        jobs_router(runner),
-        metrics.router(totals, fleet, catalog, request_counts),
-        rerank.router(runner),
-        responses.router(runner),
-        stream_router(jobs, relay, DIALECTS),
-        tgi.router(runner),
-        access.owners_router(keys, policy.keyring, settings),
-        signing.router(WebhookStore(database), settings),
     )
 
     @asynccontextmanager

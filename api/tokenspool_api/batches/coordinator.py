@@ -24,7 +24,6 @@ from tokenspool_shared.store.jobs.subscriber import Subscriber
 
 logger = logging.getLogger(__name__)
 
-
 # A step is one script, during which Redis serves nobody else.
 _STEP_JOBS = 64
 _STEP_ANSWERS = 1000

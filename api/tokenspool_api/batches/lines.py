@@ -149,7 +149,6 @@ class LineTranslator:
         named = fields.get("model", "") != ""
         forced = {"priority": "batch"} if named else {"priority": "batch", "model": self.implied_model}
         body = validate(self._runner.dialects.batch_endpoints[self._batch.endpoint], fields | forced)
-        body = await body.resolved(self._runner.jobs, self._batch.owner)
         submission = await self._runner.intake.prepare(body, self._caller)
         if not named:
             self.implied_model = submission.model

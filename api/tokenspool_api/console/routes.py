@@ -27,10 +27,8 @@ def router(flower_url: str | None) -> APIRouter:
 
     @router.get("/")
     async def page() -> Response:
-        flower = html.escape(flower_url or "")
-        return Response(
-            _files()["index.html"].replace("{flower_url}", flower), headers=_HEADERS, media_type="text/html"
-        )
+        text = _files()["index.html"].replace("{flower_url}", html.escape(flower_url or ""))
+        return Response(text, headers=_HEADERS, media_type="text/html")
 
     @router.get("/console/{name}")
     async def asset(name: str) -> Response:

@@ -47,7 +47,7 @@ class Format(Body):
 
 
 class StructuredOutputs(Body):
-    """vLLM's spelling."""
+    """vLLM's way to ask for structured output."""
 
     path = "structured_outputs."
     refused = {"grammar": (), "structural_tag": (), "whitespace_pattern": (), "disable_additional_properties": (False,)}

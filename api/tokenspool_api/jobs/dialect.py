@@ -3,8 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
+from fastapi import APIRouter
 from pydantic import Field
 
 from tokenspool_api.http.bodies import Body, validate
@@ -16,6 +17,9 @@ from tokenspool_shared.settings.limits import LimitSettings
 from tokenspool_shared.store.jobs.records import JobRecord
 from tokenspool_shared.store.jobs.store import JobStore
 
+if TYPE_CHECKING:
+    from tokenspool_api.jobs.runner import JobRunner
+
 # A reply, a `TokenEvent` or a part of either, as parsed JSON. An event leaves out what is None.
 Json = dict[str, Any]
 
@@ -25,7 +29,7 @@ class JobBody(Body):
 
     dialect: ClassVar[str]
 
-    model: str | None = Field(None, description="May be left out where there is a default or only one choice.")
+    model: str | None = Field(None, description="May be left out where there is a default, or only one model fits.")
     priority: Priority | None = Field(None, description="`normal` by default.")
     timeout: float | None = Field(None, gt=0, le=10**9, description="Seconds from submit until the job expires.")
     webhook: str | None = Field(None, max_length=2048, description="A URL that gets the finished job.")
@@ -61,12 +65,13 @@ class Translator(Protocol):
 
 @dataclass(frozen=True)
 class Dialect:
-    """What the rest of the API needs of a dialect, apart from its routes."""
+    """All that the rest of the API knows of a dialect."""
 
     # As in its bodies' `dialect`.
     name: str
     # The result of a completed job.
     render: Callable[[JobRecord], Json]
+    router: Callable[["JobRunner"], APIRouter]
     # The bodies that `POST /v1/jobs` takes, by the field that identifies each.
     job_fields: Mapping[str, type[JobBody]] = field(default_factory=dict)
     # The bodies that a batch's lines may have, by the batch's endpoint.
@@ -77,6 +82,7 @@ class Dialect:
 class Dialects:
     def __init__(self, *dialects: Dialect) -> None:
         self._renderers = {each.name: each.render for each in dialects}
+        self.routers = [each.router for each in dialects]
         self.job_fields = {name: body for each in dialects for name, body in each.job_fields.items()}
         self.batch_endpoints = {path: body for each in dialects for path, body in each.batch_endpoints.items()}
         self.error_shapes = [each.errors for each in dialects if each.errors]

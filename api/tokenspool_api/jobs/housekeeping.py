@@ -10,7 +10,6 @@ from tokenspool_shared.errors import StoreUnavailable
 
 logger = logging.getLogger(__name__)
 
-
 _RESTART_S = 0.5
 
 

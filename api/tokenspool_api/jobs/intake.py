@@ -18,7 +18,6 @@ from tokenspool_shared.store.jobs.store import Admission, JobStore, Verdict
 
 logger = logging.getLogger(__name__)
 
-
 WEBHOOK_OUTBOX = "webhooks"
 
 # A shorter prefix is cheaper to compute again than to route by.
@@ -76,15 +75,16 @@ class Intake:
         self._jobs = JobStore(database)
         self._catalog = catalog
         self._settings = settings
-        self.check_webhook = check_webhook
+        self._check_webhook = check_webhook
 
     async def prepare(self, body: JobBody, caller: Caller, idempotency_key: str | None = None) -> Submission:
         """Check and translate a body, storing nothing."""
         settings = self._settings
+        body = await body.resolved(self._jobs, caller.scope)
         request = await body.to_request(settings)
         model = (await self._catalog.resolve(body.model, request.kind)).name
         if body.webhook is not None:
-            self.check_webhook(body.webhook)
+            self._check_webhook(body.webhook)
         idempotency = digest = None
         if idempotency_key:
             idempotency = _digest(f"{caller.owner}\0{idempotency_key}".encode())

@@ -20,7 +20,6 @@ from tokenspool_shared.errors import ProblemError, Refusal, StoreUnavailable
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.jobs import STATUSES, Job, Status
 from tokenspool_shared.store.jobs.records import JobRecord
-from tokenspool_shared.store.jobs.store import JobStore
 
 _WAIT = re.compile(r'(?:^|,)\s*wait\s*=\s*"?([0-9]{1,9}(?:\.[0-9]+)?)', re.IGNORECASE)
 _EXAMPLES = {
@@ -116,12 +115,6 @@ def jobs_router(runner: JobRunner) -> APIRouter:
         if await jobs.cancel(job_id, caller_of(request).scope, erase=True) is None:
             raise job_not_found(job_id)
         return DeletedJob(id=job_id)
-
-    return router
-
-
-def stream_router(jobs: JobStore, relay: Relay, dialects: Dialects) -> APIRouter:
-    router = APIRouter(tags=["Jobs"])
 
     @router.get(
         "/v1/jobs/{job_id}/stream",

@@ -49,9 +49,7 @@ class JobRunner:
         return validate(kind, await read_json(request, self.settings) | fixed)
 
     async def submit(self, request: Request, body: JobBody) -> JobRecord:
-        caller = caller_of(request)
-        body = await body.resolved(self.jobs, caller.scope)
-        record = await self.intake.submit(body, caller, request.headers.get("idempotency-key"))
+        record = await self.intake.submit(body, caller_of(request), request.headers.get("idempotency-key"))
         request.scope["tokenspool.job_id"] = record.id
         return record
 

@@ -15,7 +15,6 @@ from tokenspool_shared.store.fleet.totals import BUCKETS, Field, TotalsStore
 
 logger = logging.getLogger(__name__)
 
-
 _LABELS = (*map(str, BUCKETS), "+Inf")
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 

@@ -16,7 +16,6 @@ from tokenspool_api.jobs.catalog import Catalog
 from tokenspool_api.jobs.relay import Relay
 from tokenspool_api.operations import commands
 from tokenspool_api.operations.config_change import ConfigChange
-from tokenspool_api.operations.reloads import Reloads
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.models import Alias, ModelConfig, Reload
@@ -142,7 +141,7 @@ def _reload_view(model: str, reload: Reload) -> ReloadView:
 
 def models_router(fleet: FleetStore, catalog: Catalog, relay: Relay, settings: ApiSettings) -> APIRouter:
     router = APIRouter(tags=["Admin"])
-    reloads = Reloads(fleet)
+    reloads = commands.Reloads(fleet)
 
     async def config_view(model: str, config: ModelConfig | None) -> ConfigView:
         config = config or ModelConfig()

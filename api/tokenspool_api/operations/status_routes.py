@@ -42,7 +42,7 @@ async def _views(catalog: Catalog) -> dict[str, dict[str, Any]]:
     return {model.name: _model_view(model) for model in models} | aliases
 
 
-def fleet_router(fleet: FleetStore, catalog: Catalog) -> APIRouter:
+def router(database: AsyncDatabase, fleet: FleetStore, catalog: Catalog, relay: Relay) -> APIRouter:
     router = APIRouter(tags=["Operations"])
 
     @router.get("/v1/models")
@@ -59,12 +59,6 @@ def fleet_router(fleet: FleetStore, catalog: Catalog) -> APIRouter:
     @router.get("/v1/workers")
     async def list_workers() -> dict[str, list[WorkerReport]]:
         return {"data": await fleet.workers()}
-
-    return router
-
-
-def probes_router(database: AsyncDatabase, relay: Relay) -> APIRouter:
-    router = APIRouter(tags=["Operations"])
 
     @router.get("/health")
     async def health() -> dict[str, str]:

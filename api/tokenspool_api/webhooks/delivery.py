@@ -24,7 +24,6 @@ from tokenspool_shared.store.webhooks.store import WebhookStore
 
 logger = logging.getLogger(__name__)
 
-
 _AT_ONCE = 128
 _CLAIMS_AT_ONCE = 16
 _POLL_S = 1.0

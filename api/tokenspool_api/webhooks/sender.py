@@ -25,7 +25,7 @@ def direct_transport() -> httpx.AsyncBaseTransport:
     return httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=None, max_keepalive_connections=0))
 
 
-def _verdict(status: int) -> Failure | None:
+def _failure(status: int) -> Failure | None:
     if 200 <= status < 300:
         return None
     hint = " Redirects are not followed." if 300 <= status < 400 else ""
@@ -41,7 +41,7 @@ class Sender:
     async def send(self, url: str, headers: Mapping[str, str], body: bytes) -> Failure | None:
         try:
             async with asyncio.timeout(self._timeout):
-                return _verdict(await self._post(httpx.URL(url), headers, body))
+                return _failure(await self._post(httpx.URL(url), headers, body))
         except ForbiddenAddress as error:
             return Failure(str(error), final=True)
         except (socket.gaierror, httpx.InvalidURL, ValueError):

@@ -187,12 +187,7 @@ class ChatStream(ChunkStream):
         return {"delta": {}, "finish_reason": _reason(reason, self._functions)}
 
 
-DIALECT = Dialect(
-    ChatBody.dialect, render, job_fields={"messages": ChatBody}, batch_endpoints={"/v1/chat/completions": ChatBody}
-)
-
-
-def router(runner: JobRunner) -> APIRouter:
+def _router(runner: JobRunner) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
 
     @router.post("/v1/chat/completions", openapi_extra=documented_body(ChatBody, examples=_EXAMPLES, streams=True))
@@ -204,3 +199,12 @@ def router(runner: JobRunner) -> APIRouter:
         return await runner.answer(request, body)
 
     return router
+
+
+DIALECT = Dialect(
+    ChatBody.dialect,
+    render,
+    _router,
+    job_fields={"messages": ChatBody},
+    batch_endpoints={"/v1/chat/completions": ChatBody},
+)

@@ -45,7 +45,7 @@ def as_list(given: Prompts, param: str) -> list[Prompt]:
 
 
 class PromptBody(SamplingBody):
-    """A job with a plain prompt, which runs to its end unless `max_tokens` says otherwise."""
+    """A job with a prompt and no chat template, which runs to its end unless `max_tokens` says otherwise."""
 
     dialect = "completion"
     refused = _REFUSED
@@ -142,12 +142,7 @@ class CompletionStream(ChunkStream):
         return {"text": "", "finish_reason": finish_reason(reason)}
 
 
-DIALECT = Dialect(
-    PromptBody.dialect, render, job_fields={"prompt": PromptBody}, batch_endpoints={"/v1/completions": CompletionBody}
-)
-
-
-def router(runner: JobRunner) -> APIRouter:
+def _router(runner: JobRunner) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
 
     @router.post("/v1/completions", openapi_extra=documented_body(CompletionBody, examples=_EXAMPLES, streams=True))
@@ -159,3 +154,12 @@ def router(runner: JobRunner) -> APIRouter:
         return await runner.answer(request, body)
 
     return router
+
+
+DIALECT = Dialect(
+    PromptBody.dialect,
+    render,
+    _router,
+    job_fields={"prompt": PromptBody},
+    batch_endpoints={"/v1/completions": CompletionBody},
+)

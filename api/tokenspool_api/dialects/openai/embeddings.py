@@ -67,15 +67,7 @@ def render(record: JobRecord) -> Json:
     return heading(record, "list") | {"data": data} | encoder_accounts(record)
 
 
-DIALECT = Dialect(
-    EmbeddingBody.dialect,
-    render,
-    job_fields={"input": EmbeddingBody},
-    batch_endpoints={"/v1/embeddings": EmbeddingBody},
-)
-
-
-def router(runner: JobRunner) -> APIRouter:
+def _router(runner: JobRunner) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
 
     @router.post("/v1/embeddings", openapi_extra=documented_body(EmbeddingBody, examples=_EXAMPLES))
@@ -84,3 +76,12 @@ def router(runner: JobRunner) -> APIRouter:
         return await runner.answer(request, await runner.read_body(request, EmbeddingBody))
 
     return router
+
+
+DIALECT = Dialect(
+    EmbeddingBody.dialect,
+    render,
+    _router,
+    job_fields={"input": EmbeddingBody},
+    batch_endpoints={"/v1/embeddings": EmbeddingBody},
+)

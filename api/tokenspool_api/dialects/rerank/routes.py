@@ -66,12 +66,7 @@ def render(record: JobRecord) -> Json:
     return heading(record, "list") | {"results": results} | encoder_accounts(record)
 
 
-DIALECT = Dialect(
-    RerankBody.dialect, render, job_fields={"query": RerankBody}, batch_endpoints={"/v1/rerank": RerankBody}
-)
-
-
-def router(runner: JobRunner) -> APIRouter:
+def _router(runner: JobRunner) -> APIRouter:
     router = APIRouter(tags=["Rerank"])
 
     @router.post("/v2/rerank", openapi_extra=documented_body(RerankBody, examples=_EXAMPLES))
@@ -81,3 +76,8 @@ def router(runner: JobRunner) -> APIRouter:
         return await runner.answer(request, await runner.read_body(request, RerankBody))
 
     return router
+
+
+DIALECT = Dialect(
+    RerankBody.dialect, render, _router, job_fields={"query": RerankBody}, batch_endpoints={"/v1/rerank": RerankBody}
+)

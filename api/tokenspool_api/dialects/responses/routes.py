@@ -21,12 +21,10 @@ from tokenspool_api.jobs.runner import JobRunner
 from tokenspool_shared.requests import GenerateRequest
 from tokenspool_shared.store.jobs.records import JobRecord
 
-DIALECT = Dialect(ResponseBody.dialect, render, batch_endpoints={"/v1/responses": ResponseBody})
-
 _EXAMPLES = {"text": {"input": "Why is the sky blue?", "max_output_tokens": 50}}
 
 
-def router(runner: JobRunner) -> APIRouter:
+def _router(runner: JobRunner) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
     jobs = runner.jobs
 
@@ -88,3 +86,6 @@ def router(runner: JobRunner) -> APIRouter:
         return {"id": id_of(record), "object": "response", "deleted": True}
 
     return router
+
+
+DIALECT = Dialect(ResponseBody.dialect, render, _router, batch_endpoints={"/v1/responses": ResponseBody})

@@ -18,10 +18,7 @@ def _is_tgi_route(method: str, path: str) -> bool:
     return path in ("/generate", "/generate_stream") or (path == "/" and method == "POST")
 
 
-DIALECT = Dialect(TgiBody.dialect, render, errors=ErrorShape(_is_tgi_route, tgi_error_json))
-
-
-def router(runner: JobRunner) -> APIRouter:
+def _router(runner: JobRunner) -> APIRouter:
     router = APIRouter(
         tags=["Text Generation Inference"], responses={"default": {"model": TgiErrorReply, "description": "An error."}}
     )
@@ -32,9 +29,8 @@ def router(runner: JobRunner) -> APIRouter:
 
     @router.post("/generate_stream", openapi_extra=documented_body(TgiBody, examples=_EXAMPLES, streams=True))
     async def generate_stream(request: Request) -> Response:
-        return await runner.answer_streamed(
-            request, await runner.read_body(request, TgiBody, stream=True), lambda _: TgiStream()
-        )
+        body = await runner.read_body(request, TgiBody, stream=True)
+        return await runner.answer_streamed(request, body, lambda _: TgiStream())
 
     @router.post("/", openapi_extra=documented_body(TgiBody, examples=_EXAMPLES, streams=True))
     async def generate_either_way(request: Request) -> Response:
@@ -45,3 +41,6 @@ def router(runner: JobRunner) -> APIRouter:
         return await runner.answer(request, body, lambda record: [render(record)])
 
     return router
+
+
+DIALECT = Dialect(TgiBody.dialect, render, _router, errors=ErrorShape(_is_tgi_route, tgi_error_json))
