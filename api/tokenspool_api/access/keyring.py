@@ -12,7 +12,7 @@ _FRESH_S = 0.25
 
 
 def digest_of(key: bytes) -> str:
-    """A fast hash is enough: the keys that are stored are long and random."""
+    """A key's stored form. A fast hash is enough, since stored keys are long and random."""
     return hashlib.sha256(key).hexdigest()
 
 
@@ -21,7 +21,7 @@ def key_id(digest: str) -> str:
 
 
 class Keyring:
-    """Answers from a copy of the stored keys that is a moment old at most. With Redis away it raises.
+    """The keys, from a copy that is a moment old at most. With Redis away it raises.
 
     `exposed` says that the API listens beyond loopback.
     """
@@ -45,7 +45,7 @@ class Keyring:
 
     @property
     def closed(self) -> bool:
-        """As last read."""
+        """Whether a request needs a key, as last read."""
         return self.always_closed or self._locked
 
     def is_metrics_key(self, key: bytes) -> bool:
@@ -55,7 +55,7 @@ class Keyring:
         return digest_of(key) == self._admin
 
     async def identify(self, key: bytes) -> Caller | None:
-        """While the API is open an unknown key counts as none, because OpenAI's clients insist on sending one."""
+        """The key's caller. An open API takes an unknown key as none, since OpenAI's clients must send one."""
         digest = digest_of(key) if key else ""
         if digest == self._admin:
             return ADMIN

@@ -58,7 +58,7 @@ class Policy:
         raise Refusal("origin_not_allowed", message, status=403)
 
     def _is_local(self, host: bytes) -> bool:
-        """A page can point its own name at loopback, and is then of the API's origin. Its Host gives it away."""
+        """Whether Host names this machine. A page that points its own name at loopback fails this test."""
         if host == self._last_local_host:
             return True
         name = _host_name(host.decode("latin-1"))

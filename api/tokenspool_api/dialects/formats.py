@@ -65,7 +65,7 @@ class StructuredOutputs(Body):
 def grammars_among(
     prefix: str, *, json: Schema | str | None, regex: str | None, choice: list[str] | None
 ) -> dict[str, Grammar]:
-    """Those that were given, by the names of their parameters."""
+    """The grammars that were given, by the names of their parameters."""
     found = {}
     if json is not None:
         found[f"{prefix}json"] = schema_grammar(json, f"{prefix}json")
@@ -77,7 +77,7 @@ def grammars_among(
 
 
 def schema_grammar(schema: Any, param: str) -> Grammar:
-    """A schema may come as a string of JSON."""
+    """A schema's grammar. The schema may be a string of JSON."""
     try:
         grammar = Grammar(json_schema=orjson.loads(schema) if isinstance(schema, str) else schema)
         if grammar.json_schema is not None and grammar.to_json():

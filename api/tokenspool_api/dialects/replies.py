@@ -13,11 +13,11 @@ def heading(record: JobRecord, kind: str) -> Json:
 
 
 def cached_tokens(record: JobRecord) -> int:
-    """A client subtracts this from the prompt, which may be shorter after the job started over on another tokenizer."""
+    """The cached tokens, capped at the prompt, which can shrink when a job starts over on another tokenizer."""
     return min(record.timings.cached_tokens, record.usage.prompt_tokens)
 
 
-def accounts(record: JobRecord) -> Json:
+def usage_and_timings(record: JobRecord) -> Json:
     usage = record.usage.model_dump() | {"prompt_tokens_details": {"cached_tokens": cached_tokens(record)}}
     return {"usage": usage, "timings": record.timings.model_dump()}
 
@@ -28,12 +28,12 @@ def choices_of(record: JobRecord) -> list[Choice]:
 
 
 def logprobs_of(choice: Choice) -> list[Json]:
-    """As a stream's events carry them."""
+    """A choice's log-probabilities, as a stream's events carry them."""
     return [token.model_dump(exclude_none=True) for token in choice.logprobs or ()]
 
 
 def render_logprobs(tokens: Iterable[Mapping[str, Any]]) -> list[Json]:
-    """Special tokens have no place in the text, so they have none here."""
+    """Log-probabilities in OpenAI's form. Like the text, they leave out special tokens."""
     return [
         _render_logprob(token) | {"top_logprobs": [_render_logprob(rival) for rival in token["top_logprobs"]]}
         for token in tokens
@@ -45,6 +45,6 @@ def _render_logprob(token: Mapping[str, Any]) -> Json:
     return {"token": token["token"], "logprob": token["logprob"], "bytes": token["bytes"]}
 
 
-def encoder_accounts(record: JobRecord) -> Json:
+def encoder_usage(record: JobRecord) -> Json:
     usage = {"prompt_tokens": record.usage.prompt_tokens, "total_tokens": record.usage.total_tokens}
     return {"usage": usage, "timings": record.timings.model_dump()}

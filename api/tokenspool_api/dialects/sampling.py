@@ -52,7 +52,7 @@ REFUSED_IN_SAMPLING: Unsupported = {
 
 
 def seed_or_random(seed: int | None) -> int:
-    """A random one stays exact in JavaScript."""
+    """The seed, or a random one that stays exact in JavaScript."""
     return secrets.randbits(53) if seed is None else seed
 
 
@@ -110,7 +110,7 @@ class SamplingBody(JobBody):
         return fields
 
     def grammars(self) -> dict[str, Grammar]:
-        """Each that the body asks for, by the name of its parameter."""
+        """Each grammar that the body asks for, by the name of its parameter."""
         found = grammars_among("guided_", json=self.guided_json, regex=self.guided_regex, choice=self.guided_choice)
         if self.response_format and (grammar := self.response_format.grammar("response_format")):
             found["response_format"] = grammar

@@ -136,7 +136,7 @@ def check_names(names: Iterable[str], known: Collection[str], prefix: str = "") 
 
 
 async def read_optional_json(request: Request, limits: LimitSettings) -> dict[str, Any]:
-    """A request with no body counts as one with an empty object."""
+    """The JSON body, where no body counts as an empty object."""
     return parse_json(await read_bytes(request, limits.max_body_bytes) or b"{}", limits.max_json_depth)
 
 

@@ -114,7 +114,7 @@ def invalid(errors: Sequence[Any], skip: int = 0) -> Refusal:
 
 
 def _param(location: Sequence[int | str]) -> str:
-    """Without the names that pydantic gives to a union's branches."""
+    """A parameter's path, without pydantic's names for a union's branches."""
     param = ""
     for part in location:
         if isinstance(part, int):

@@ -15,7 +15,7 @@ _SEPARATORS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 
 
 
 def escape_separators(data: bytes) -> bytes:
-    """JSON may hold Unicode's line separators raw, but some readers split lines at them."""
+    """Escape Unicode's line separators, which JSON allows but some readers split at."""
     for separator, escape in _SEPARATORS.items():
         data = data.replace(separator, escape)
     return data
@@ -55,7 +55,7 @@ async def while_connected(receive: Receive) -> AsyncIterator[None]:
 
 
 class EventStream(Response):
-    """The headers wait for the first chunk, which may be empty, so an error before it still gets its own status."""
+    """An SSE reply. Its headers wait for a first chunk, even an empty one, so an earlier error gets its status."""
 
     media_type = "text/event-stream"
 

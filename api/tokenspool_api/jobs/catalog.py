@@ -17,7 +17,7 @@ _FRESH_S = 0.5
 
 
 class Catalog:
-    """Answers from a copy a moment old, but never refuses without looking again.
+    """The models and aliases, from a copy a moment old. It never refuses without reading them again.
 
     An alias hides a model of the same name from requests. An alias's own entries always mean models.
     """

@@ -37,7 +37,7 @@ class _Cursor:
         return entries
 
     def take_page(self, page: LogPage) -> list[LogEntry]:
-        """The page begins with the last event sent, which shows whether the log is still the one that was read."""
+        """A page's new events. It begins with the last one sent, which shows whether the log was replaced."""
         entries = page.entries
         if not entries and page.finished and page.last_seq > self.seq:
             # A deleted job, or a batch's line, has no log left but still ends its streams.
@@ -138,7 +138,7 @@ class Relay:
                 alarm.cancel()
 
     async def _read_page(self, job_id: str, first: int, listener: Listener) -> LogPage | None:
-        """None while Redis is away; the listener then turns stale again in a moment."""
+        """A page of the log, or None while Redis is away. The listener then turns stale again in a moment."""
         self._check_open()
         listener.stale = False
         try:

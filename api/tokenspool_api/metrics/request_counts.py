@@ -20,7 +20,7 @@ _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"
 
 
 class RequestCounts:
-    """Labels come from the routes and never from a request, so no client can add a series."""
+    """Counts by route and status. No label comes from a request, so no client can add a series."""
 
     def __init__(self, store: TotalsStore) -> None:
         self._store = store

@@ -21,7 +21,7 @@ _POLL_S = 0.1
 
 
 async def find_worker(fleet: FleetStore, name: str) -> WorkerReport:
-    """By its name or its id."""
+    """The worker with this name or id."""
     workers = await fleet.workers()
     matches = [worker for worker in workers if name in (worker.name, worker.id)]
     if len(matches) > 1:
@@ -35,11 +35,11 @@ async def find_worker(fleet: FleetStore, name: str) -> WorkerReport:
 
 async def send(fleet: FleetStore, worker: WorkerReport, command: Command) -> None:
     await Reloads(fleet).check_idle(worker.model)
-    verdict = await fleet.command(worker.id, command)
-    if verdict == "busy":
+    answer = await fleet.command(worker.id, command)
+    if answer == "busy":
         message = f"The worker {worker.name!r} is still carrying out another command. Try again when it has."
         raise Refusal("worker_busy", message, status=409)
-    if verdict == "gone":
+    if answer == "gone":
         raise _stopped(worker)
 
 
@@ -127,7 +127,7 @@ class Reloads:
             logger.log(level, "Reload %s", new.status, extra={"model": model, "error": new.error})
 
     async def _step(self, model: str, reload: Reload) -> Reload:
-        """Safe to repeat: a command's id follows from the state, and a worker runs an id once."""
+        """The reload after one more step. It is safe to repeat, since a worker runs a command's id only once."""
         worker_id = reload.pending[0]
         worker = await self._fleet.worker(worker_id)
         if reload.previous is None:
@@ -156,7 +156,7 @@ class Reloads:
         return _changed(reload, status="restoring", pending=back, done=[], error=error)
 
     async def _restore(self, model: str, load: Mapping[str, Any]) -> None:
-        """Otherwise a worker that restarts would read the options that cannot load, and never start."""
+        """Store the old load options again, or a worker that restarts could never load."""
         await self._fleet.configs.update(
             model, lambda config: (config or ModelConfig()).model_copy(update={"load": dict(load)})
         )

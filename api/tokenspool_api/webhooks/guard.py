@@ -37,7 +37,7 @@ async def system_resolver(host: str) -> list[str]:
 
 
 def _literal(host: str) -> Address | None:
-    """Includes the older notations that resolvers accept, such as `127.1` and `0x7f000001`."""
+    """The address that a host is, if any, even in old notations such as `127.1` and `0x7f000001`."""
     try:
         return ip_address(host if ":" in host else socket.inet_aton(host))
     except (ValueError, OSError):

@@ -21,7 +21,7 @@ class Failure:
 
 
 def direct_transport() -> httpx.AsyncBaseTransport:
-    """No proxy, cookie or redirect. A connection is not reused, since its certificate was checked for one name."""
+    """A transport with no proxy, cookie or redirect. It reuses no connection, as each was verified for one name."""
     return httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=None, max_keepalive_connections=0))
 
 

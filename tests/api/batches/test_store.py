@@ -62,7 +62,7 @@ async def test_a_step_after_one_that_redis_lost_changes_nothing(store):
     assert await counts(store, batch) == (0, 0)
 
 
-async def test_a_step_after_a_verdict_that_redis_lost_changes_nothing(store):
+async def test_a_step_after_a_validation_that_redis_lost_changes_nothing(store):
     _, (batch,) = await store.claim([], 600, 1)
     assert await store.step(batch, one_answer_and_one_job(batch, 1), ["model"], 1) is None
     assert await counts(store, batch) == (0, 0)

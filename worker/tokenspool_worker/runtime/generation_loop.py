@@ -85,7 +85,7 @@ class GenerationLoop(Loop):
             raise Refusal(problem.code, problem.message, param=member.grammar_param) from refusal
 
     def _follow_up(self, member: _Member, sequence: SequenceRequest) -> None:
-        """Runs on a thread of its own, so that compiling a grammar never stalls the loop."""
+        """Prepare a next segment on its own thread, so that no grammar stalls the loop."""
         with self._writer.preparing(member.attempt):
             prepared = {sequence.id: self._prepare(member, sequence)}
             self._orders.put(lambda: self._add(member, prepared))

@@ -27,7 +27,7 @@ class Stopping(BaseException):
 class Snapshot:
     state: State
     settings: WorkerSettings
-    # Drives the loaded model, if there is one.
+    # None while no model is loaded.
     loop: Loop | None = None
     # The ids of jobs that stay here while the worker is not ready.
     keep: Collection[str] = ()
@@ -35,7 +35,7 @@ class Snapshot:
 
 
 class Lifecycle:
-    """`now` is replaced whole under the lock, so a reader needs none."""
+    """The state's owner. `now` is replaced whole under the lock, so a reader needs none."""
 
     def __init__(self, settings: WorkerSettings, on_change: Callable[[], None]) -> None:
         self.now = Snapshot("loading", settings)

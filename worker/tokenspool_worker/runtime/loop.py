@@ -1,4 +1,4 @@
-"""The loop that drives a loaded model, and the only thread that touches its running batch."""
+"""The loop that runs a loaded model, and the only thread that touches its running batch."""
 
 import queue
 import threading

@@ -47,7 +47,7 @@ class Worker:
         return self._heartbeat.reported == "ready"
 
     def stalled_for(self) -> float | None:
-        """None while no model is loaded."""
+        """Seconds without progress, or None with no model."""
         loop = self._lifecycle.now.loop
         if loop is None:
             return None
@@ -142,7 +142,7 @@ class Worker:
         self._lifecycle.change(keep=())
 
     def _obey(self, command: Command) -> str | None:
-        """Gives the reason where the command failed. The old model is then back."""
+        """Carry out a command. If it fails, give the reason, with the old model back."""
         if command.action == "drain":
             self._drain()
             return None

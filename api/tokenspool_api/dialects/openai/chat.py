@@ -16,7 +16,7 @@ from tokenspool_api.dialects.conversation import (
     text_of,
 )
 from tokenspool_api.dialects.openai.chunks import ChunkStream, finish_reason
-from tokenspool_api.dialects.replies import accounts, choices_of, heading, logprobs_of, render_logprobs
+from tokenspool_api.dialects.replies import choices_of, heading, logprobs_of, render_logprobs, usage_and_timings
 from tokenspool_api.dialects.sampling import Alternatives, Count
 from tokenspool_api.http.bodies import Body, Items, Unsupported
 from tokenspool_api.http.errors import missing
@@ -126,7 +126,7 @@ class ChatBody(ConversationBody):
 
 
 def _reasoning(text: str | None) -> Json:
-    """Under both of the names that clients look for."""
+    """The reasoning, under both names that clients look for."""
     return {"reasoning": text, "reasoning_content": text} if text else {}
 
 
@@ -158,7 +158,7 @@ def _choice(choice: Choice, functions: bool) -> Json:
 
 def render(record: JobRecord) -> Json:
     choices = [_choice(choice, "functions" in record.envelope.options) for choice in choices_of(record)]
-    return heading(record, "chat.completion") | {"choices": choices} | accounts(record)
+    return heading(record, "chat.completion") | {"choices": choices} | usage_and_timings(record)
 
 
 class ChatStream(ChunkStream):

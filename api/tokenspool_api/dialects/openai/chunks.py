@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import orjson
 
-from tokenspool_api.dialects.replies import accounts, heading
+from tokenspool_api.dialects.replies import heading, usage_and_timings
 from tokenspool_api.dialects.sampling import StreamOptions
 from tokenspool_api.http.errors import error_json
 from tokenspool_api.http.sse import frame
@@ -55,7 +55,7 @@ class ChunkStream(ABC):
         return gain
 
     def closing(self, record: JobRecord) -> bytes:
-        totals = accounts(record)
+        totals = usage_and_timings(record)
         chunks = [self._heading | {"choices": [self._last], "timings": totals["timings"]}]
         if self._include_usage:
             chunks.append(self._heading | {"choices": []} | totals)

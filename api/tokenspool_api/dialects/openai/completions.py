@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
 
 from tokenspool_api.dialects.openai.chunks import ChunkStream, finish_reason
-from tokenspool_api.dialects.replies import accounts, choices_of, heading, logprobs_of
+from tokenspool_api.dialects.replies import choices_of, heading, logprobs_of, usage_and_timings
 from tokenspool_api.dialects.sampling import REFUSED_IN_SAMPLING, Alternatives, SamplingBody
 from tokenspool_api.http.bodies import Items, Unsupported, check_limit
 from tokenspool_api.http.openapi import documented_body
@@ -123,7 +123,7 @@ def render(record: JobRecord) -> Json:
         }
         for choice in choices_of(record)
     ]
-    return heading(record, "text_completion") | {"choices": choices} | accounts(record)
+    return heading(record, "text_completion") | {"choices": choices} | usage_and_timings(record)
 
 
 class CompletionStream(ChunkStream):

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from tokenspool_api.dialects.openai.completions import Prompts, as_list
-from tokenspool_api.dialects.replies import encoder_accounts, heading
+from tokenspool_api.dialects.replies import encoder_usage, heading
 from tokenspool_api.dialects.sampling import Count
 from tokenspool_api.http.bodies import check_limit
 from tokenspool_api.http.openapi import documented_body
@@ -64,7 +64,7 @@ def render(record: JobRecord) -> Json:
         {"object": "embedding", "index": index, "embedding": vector if as_stored else _floats(vector)}
         for index, vector in enumerate(record.output.vectors)
     ]
-    return heading(record, "list") | {"data": data} | encoder_accounts(record)
+    return heading(record, "list") | {"data": data} | encoder_usage(record)
 
 
 def _router(runner: JobRunner) -> APIRouter:

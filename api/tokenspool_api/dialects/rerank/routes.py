@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from tokenspool_api.dialects.replies import encoder_accounts, heading
+from tokenspool_api.dialects.replies import encoder_usage, heading
 from tokenspool_api.dialects.sampling import Count
 from tokenspool_api.http.bodies import Body, Items, check_limit
 from tokenspool_api.http.openapi import documented_body
@@ -63,7 +63,7 @@ def render(record: JobRecord) -> Json:
     results: list[Json] = [{"index": index, "relevance_score": scores[index]} for index in best]
     if documents := options["documents"]:
         results = [result | {"document": {"text": documents[result["index"]]}} for result in results]
-    return heading(record, "list") | {"results": results} | encoder_accounts(record)
+    return heading(record, "list") | {"results": results} | encoder_usage(record)
 
 
 def _router(runner: JobRunner) -> APIRouter:

@@ -194,7 +194,7 @@ class ResponseBody(ConversationBody):
         }
 
     def _text_format(self) -> dict[str, Any]:
-        """In the Responses API's own form, which cannot express a regex."""
+        """The output format in the Responses API's form, which cannot express a regex."""
         given = self.text.format
         grammar = given.grammar("text.format")
         if grammar is None or grammar.json_schema is None:
@@ -230,7 +230,7 @@ async def _history(response_id: str, jobs: JobStore, owner: str | None) -> list[
 
 
 async def _dereferenced(items: list[InputItem], jobs: JobStore, owner: str | None) -> list[InputItem]:
-    """With each reference replaced by the output item that it names."""
+    """The items, with each reference replaced by the output item that it names."""
     known: dict[str, InputItem] = {}
     used: set[str] = set()
     result = []
