@@ -24,14 +24,14 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise StartError(f"Cannot read {path}: {error}. Mend the file or fetch the model again.") from error
+        raise StartError(f"Cannot read {path}: {error}. Fix the file or fetch the model again.") from error
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
     """An optional config file: empty where it is absent."""
     content = read_json(path) if path.exists() else {}
     if not isinstance(content, dict):
-        raise StartError(f"{path} does not hold a JSON object. Mend the file or fetch the model again.")
+        raise StartError(f"{path} does not hold a JSON object. Fix the file or fetch the model again.")
     return content
 
 
@@ -72,8 +72,8 @@ def gguf_parts(model: str, files: Collection[str], selector: str | None) -> list
         matches = [file for file in models if tag.search(file) or tag.search(_GGUF_PART.sub("", file))]
     if len(matches) != 1:
         cause = "several GGUF files" if matches else "no GGUF file"
-        mend = f"Name one as `MODEL:FILE`: {', '.join(matches or models)}." if models else "None is at hand there."
-        raise StartError(f"The model {model!r} matches {cause}. {mend}")
+        fix = f"Name one as `MODEL:FILE`: {', '.join(matches or models)}." if models else "None is at hand there."
+        raise StartError(f"The model {model!r} matches {cause}. {fix}")
     split = _GGUF_PART.search(matches[0])
     if split is None:
         return matches

@@ -31,7 +31,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def explain(error: BaseException, repo_id: str) -> str:
-    """The cause and the mend."""
+    """A failed download's cause and fix, in words."""
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     status = status_of(error)
@@ -54,7 +54,7 @@ def explain(error: BaseException, repo_id: str) -> str:
 
 
 def progress_class(label: str) -> Any:
-    """What to pass as `tqdm_class`. It is None where the library's own bar, or its silence, is right."""
+    """The `tqdm_class` that shows progress as whole lines, or None on a terminal and where progress is switched off."""
     if sys.stderr.isatty() or constants.HF_HUB_DISABLE_PROGRESS_BARS:
         return None
 
@@ -130,10 +130,10 @@ def push_folder(folder: Path, repo_id: str, *, public: bool) -> str:
         api.upload_folder(repo_id=address.repo_id, folder_path=folder, commit_message="Add the quantised model")
     except Exception as error:
         status = status_of(error)
-        mend = f"Check that HF_TOKEN may write to {repo_id}" if status in (401, 403, 404) else "Check the network"
+        fix = f"Check that HF_TOKEN may write to {repo_id}" if status in (401, 403, 404) else "Check the network"
         cause = f"HTTP {status}" if status else type(error).__name__
         raise StartError(
             f"The model is saved in {folder}, but the upload failed ({cause}). "
-            f"{mend}, then run: hf upload {repo_id} {folder}"
+            f"{fix}, then run: hf upload {repo_id} {folder}"
         ) from None
     return str(address)

@@ -45,8 +45,8 @@ def _validated(name: str, profile: dict[str, Any]) -> dict[str, Any]:
     for key in values:
         if key not in known:
             close = difflib.get_close_matches(key, known, 1)
-            mend = f"Did you mean {close[0]}?" if close else f"A profile may set {', '.join(known)}."
-            raise StartError(f"The profile {name!r} sets {key!r}, which is no model setting. {mend}")
+            fix = f"Did you mean {close[0]}?" if close else f"A profile may set {', '.join(known)}."
+            raise StartError(f"The profile {name!r} sets {key!r}, which is no model setting. {fix}")
     try:
         checked = ModelSettings(**values)
     except ValidationError as error:

@@ -26,25 +26,25 @@ _LISTING_TIMEOUT = 10
 
 @dataclass(frozen=True, slots=True)
 class Folder:
-    """Files that are on disk already. `mend` says how to come by one that is not."""
+    """Files that are on disk already. `fix` says how to come by one that is not."""
 
     folder: Path
     files: frozenset[str]
-    mend: str
+    fix: str
 
     @classmethod
-    def read(cls, folder: Path, mend: str = "Name a folder that holds a whole model.", depth: int = 2) -> Self:
+    def read(cls, folder: Path, fix: str = "Name a folder that holds a whole model.", depth: int = 2) -> Self:
         paths = [path for level in range(depth) for path in folder.glob("*/" * level + "*")]
         # Unlike Path.is_file, this passes over a neighbour that we may not read.
         files = [path for path in paths if os.path.isfile(path)]  # noqa: PTH113
-        return cls(folder, frozenset(path.relative_to(folder).as_posix() for path in files), mend)
+        return cls(folder, frozenset(path.relative_to(folder).as_posix() for path in files), fix)
 
     def fetch(self, files: Sequence[str]) -> None:
         if missing := [file for file in files if file not in self.files]:
             raise self.lacks(missing[0])
 
     def lacks(self, what: str) -> StartError:
-        return StartError(f"{self.folder} has no {what}. {self.mend}")
+        return StartError(f"{self.folder} has no {what}. {self.fix}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,10 +106,10 @@ def open_hub_repository(repo_id: str, revision: str | None, settings: ModelSetti
     storage = cache / repo_folder_name(repo_id=repo_id, repo_type="model")
     snapshot = _cached_snapshot(storage, revision)
     if settings.offline or constants.HF_HUB_OFFLINE:
-        mend = "Start once without --offline and HF_HUB_OFFLINE, or point --models-dir at a cache that holds it."
+        fix = "Start once without --offline and HF_HUB_OFFLINE, or point --models-dir at a cache that holds it."
         if snapshot is None:
-            raise StartError(f"The model {repo_id!r} ({revision}) is not in {cache}, and we are offline. {mend}")
-        return Folder.read(snapshot, mend)
+            raise StartError(f"The model {repo_id!r} ({revision}) is not in {cache}, and we are offline. {fix}")
+        return Folder.read(snapshot, fix)
     check_token()
     try:
         info = HfApi().model_info(repo_id, revision=revision, timeout=_LISTING_TIMEOUT)

@@ -1,7 +1,7 @@
 """What every engine provides.
 
 An engine module has `load(settings: ModelSettings) -> LoadedModel`, which raises `StartError` with the cause and the
-mend, before the long load where it can.
+fix, before the long load where it can.
 """
 
 from collections.abc import Mapping, Sequence
@@ -98,9 +98,9 @@ class Engine(Protocol[Prepared]):
         """Forget a sequence. An unknown id is harmless."""
 
     def step(self) -> list[Update] | None:
-        """Advance the batch. It is called only while sequences are unfinished.
+        """Advance the running batch. It is called only while sequences are unfinished.
 
-        An engine that batches elsewhere waits some milliseconds for news, and answers None where there was none.
+        An engine that batches elsewhere waits some milliseconds for updates, and answers None if none came.
         An empty list is progress without output, as in a chunked prefill. A fault of one sequence is its `error`;
         raising means that the engine is dead, and its worker then gives up its jobs and exits.
         """

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.worker.engines.conformance.driver import Driver
+from tests.worker.engines.conformance.stepper import Stepper
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.registry import load_model
 
@@ -49,4 +49,4 @@ def started(engine, folder, **changes):
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
         loaded = load_model(settings_for(engine, folder, **changes))
     with closing(loaded.engine):
-        yield Driver(loaded)
+        yield Stepper(loaded)

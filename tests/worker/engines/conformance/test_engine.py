@@ -8,8 +8,8 @@ from dataclasses import replace
 import jsonschema
 import pytest
 
-from tests.worker.engines.conformance.driver import PROMPT, sequence
 from tests.worker.engines.conformance.setups import ENGINES, SLOTS, started
+from tests.worker.engines.conformance.stepper import PROMPT, sequence
 from tests.worker.engines.conformance.tiny_model import CONTEXT, END_ID, TIE, VOCAB_SIZE
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import Grammar
@@ -40,8 +40,8 @@ every_engine = pytest.mark.parametrize("engine", ENGINES, indirect=True)
 
 @pytest.fixture(scope="module")
 def engine(request, tiny):
-    with started(request.param, tiny) as driver:
-        yield driver
+    with started(request.param, tiny) as stepper:
+        yield stepper
 
 
 @pytest.fixture(autouse=True)

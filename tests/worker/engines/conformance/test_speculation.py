@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.worker.engines.conformance.driver import PROMPT, sequence
 from tests.worker.engines.conformance.setups import ENGINES, model_for, started
+from tests.worker.engines.conformance.stepper import PROMPT, sequence
 from tests.worker.engines.conformance.tiny_model import CONTEXT
 
 # The bias makes the model repeat itself, so that n-grams have something to find.

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from tests.worker.engines.conformance.driver import PROMPT, sequence
 from tests.worker.engines.conformance.setups import model_for, started
+from tests.worker.engines.conformance.stepper import PROMPT, sequence
 from tests.worker.engines.conformance.tiny_model import CONTEXT, ROPE_BASE
 from tokenspool_shared.errors import StartError
 

@@ -7,7 +7,7 @@ import pytest
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.sources import Source
-from tokenspool_worker.engines.exllamav2.load import check_checkpoint, in_older_spelling, load
+from tokenspool_worker.engines.exllamav2.load import check_checkpoint, load, with_older_rope_keys
 from tokenspool_worker.engines.exllamav2.options import read_options, stretch
 
 
@@ -75,7 +75,7 @@ def test_other_quantisations_are_refused(tmp_path, method, bits):
 def test_rope_parameters_are_respelt_without_touching_the_checkpoint(tmp_path):
     rope = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 8.0}
     before = (checkpoint(tmp_path, rope_parameters=rope).folder / "config.json").read_text()
-    with in_older_spelling(tmp_path) as view:
+    with with_older_rope_keys(tmp_path) as view:
         config = json.loads((view / "config.json").read_text())
         assert (view / "tokenizer.json").exists()
     assert (config["rope_theta"], config["rope_scaling"]) == (500000.0, rope)

@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.processes import wait_until
 from tests.worker.engines.conformance.children import children_named, has_ended
-from tests.worker.engines.conformance.driver import PROMPT, Driver, sequence
 from tests.worker.engines.conformance.setups import model_for, setting_values, settings_for, started
+from tests.worker.engines.conformance.stepper import PROMPT, Stepper, sequence
 from tests.worker.engines.conformance.tiny_model import write_tiny_model
 from tokenspool_shared.errors import Refusal, StartError
 from tokenspool_shared.requests import Grammar
@@ -32,8 +32,8 @@ def long_model(tmp_path_factory):
 
 @pytest.fixture
 def engine(long_model):
-    with started("llama_server", long_model) as driver:
-        yield driver
+    with started("llama_server", long_model) as stepper:
+        yield stepper
 
 
 def server():
@@ -115,7 +115,7 @@ def test_it_outlives_the_thread_that_loaded_it_and_ends_on_close(tiny):
             loaded = thread.submit(load_model, settings_for("llama_server", tiny)).result()
         process = server()
         with closing(loaded.engine):
-            assert Driver(loaded).one().finish == "length"
+            assert Stepper(loaded).one().finish == "length"
             assert server() == process
         assert has_ended(process)
         assert not children_named("llama-server")

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.support.processes import wait_until
-from tokenspool_worker.engines.support.devices import dismiss_thread_team, usable_cores
+from tokenspool_worker.engines.support.devices import end_openmp_threads, usable_cores
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("50000 100000\n", 1), ("150000 100000\n", 2), ("max 100000\n", 8)])
@@ -20,11 +20,11 @@ def test_a_dismissed_team_ends_and_comes_back_when_needed():
     usual = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        dismiss_thread_team()
+        end_openmp_threads()
         before = threads()
         assert torch.ones(2**20).sum() == 2**20
         team = threads() - before
-        dismiss_thread_team()
+        end_openmp_threads()
         wait_until(lambda: team - threads(), what="the team ends")
         assert torch.ones(2**20).sum() == 2**20
     finally:

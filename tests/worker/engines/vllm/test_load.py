@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.processes import wait_until
 from tests.worker.engines.conformance.children import children_named, has_ended
-from tests.worker.engines.conformance.driver import PROMPT, sequence
 from tests.worker.engines.conformance.setups import settings_for, started
+from tests.worker.engines.conformance.stepper import PROMPT, sequence
 from tokenspool_shared.errors import Refusal, StartError
 from tokenspool_worker.checkpoints.sources import fetch_model
 from tokenspool_worker.engines.registry import load_model

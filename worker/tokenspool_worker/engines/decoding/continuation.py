@@ -5,6 +5,7 @@ from collections import abc
 from tokenspool_shared.errors import Refusal
 from tokenspool_worker.engines.decoding.grammar import Constraint
 from tokenspool_worker.engines.decoding.logits import Logits, logprob_of
+from tokenspool_worker.engines.decoding.requests import is_end
 from tokenspool_worker.engines.decoding.sampler import Draw, Sampler
 from tokenspool_worker.engines.decoding.sequence import Sequence
 from tokenspool_worker.engines.interface import Logprob, SequenceRequest, Update
@@ -25,7 +26,7 @@ class Continuation:
             self.sampler.record(token)
         for token in request.output_ids[request.grammar_from :]:
             self._record(token)
-        self._stopped = len(request.output_ids) > request.grammar_from and self._stops_at(tokens[-1])
+        self._stopped = len(request.output_ids) > request.grammar_from and is_end(request, tokens[-1])
 
     @property
     def remaining(self) -> int:
@@ -65,7 +66,7 @@ class Continuation:
                 logprobs.append(logprob_of(logits.rows[row], token, request.logprobs))
             tokens.append(token)
             self._record(token)
-            self._stopped = self._stops_at(token)
+            self._stopped = is_end(request, token)
             if token != guess:
                 break
             accepted += 1
@@ -91,12 +92,6 @@ class Continuation:
         self.sampler.record(token)
         if self._constraint:
             self._constraint.record(token)
-
-    def _stops_at(self, token: int) -> bool:
-        # Nothing can follow a finished grammar, whatever `ignore_eos` says.
-        if self._constraint:
-            return self._constraint.ends_with(token)
-        return token in self.request.end_ids and not self.request.ignore_eos
 
 
 def _check_finite(logits: Logits, row: int) -> None:

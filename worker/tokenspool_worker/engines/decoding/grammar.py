@@ -31,9 +31,6 @@ class Constraint:
             self._matcher.consume_token(token)
             self.check()
 
-    def ends_with(self, token: int) -> bool:
-        return token in self._end_ids
-
     def check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0]

@@ -1,4 +1,4 @@
-"""Rules for a sequence's request and updates that every engine follows. They need no torch."""
+"""The rules that engines share for a request's tokens and its updates. They need no torch."""
 
 import hashlib
 import math
@@ -12,6 +12,7 @@ from tokenspool_worker.engines.interface import SequenceRequest, Update
 
 
 def check_request(request: SequenceRequest, *, context: int, vocab_size: int) -> None:
+    """Refuse a sequence that no engine could run, before it can harm the running batch."""
     if not request.prompt_ids:
         raise Refusal("invalid_value", "The prompt has no tokens. Send at least one.", param="prompt")
     length = len(request.prompt_ids) + len(request.output_ids)
@@ -22,9 +23,6 @@ def check_request(request: SequenceRequest, *, context: int, vocab_size: int) ->
     _check_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
     if any(math.isnan(bias) for bias in request.sampling.logit_bias.values()):
         raise Refusal("invalid_value", "`logit_bias` holds NaN. Give a number for each token.", param="logit_bias")
-    for name in request.sampling.engine_sampling:
-        message = f"The transformers engine has no sampling option `{name}`. Leave it out, or use another engine."
-        raise Refusal("unsupported_parameter", message, param=name)
 
 
 def _check_ids(token_ids: Iterable[int], vocab_size: int, param: str) -> None:
@@ -34,7 +32,8 @@ def _check_ids(token_ids: Iterable[int], vocab_size: int, param: str) -> None:
             raise Refusal("invalid_value", message, param=param)
 
 
-def joined(first: Update, second: Update) -> Update:
+def merge_updates(first: Update, second: Update) -> Update:
+    """Two updates of one sequence, as one."""
     has_logprobs = first.logprobs is not None or second.logprobs is not None
     return replace(
         second,
@@ -47,8 +46,8 @@ def joined(first: Update, second: Update) -> Update:
     )
 
 
-def fitted(request: SequenceRequest, info: ModelInfo) -> SequenceRequest:
-    """The request, cut to the context. Refuses what would fail in the library, perhaps with the whole batch."""
+def fit_request(request: SequenceRequest, info: ModelInfo) -> SequenceRequest:
+    """The request, cut to the context. Refuses what the engine's library would fail on."""
     for name in request.sampling.engine_sampling.keys() - info.engine_sampling:
         known = ", ".join(sorted(info.engine_sampling)) or "none"
         message = f"The {info.engine} engine has no sampling option `{name}`. Its own options are: {known}."
@@ -56,8 +55,7 @@ def fitted(request: SequenceRequest, info: ModelInfo) -> SequenceRequest:
     if request.prompt_logprobs and "prompt_logprobs" not in info.capabilities:
         message = f"The {info.engine} engine cannot score a prompt's tokens. Leave out `echo` or `logprobs`."
         raise Refusal("unsupported_parameter", message, param="echo")
-    plain = replace(request, sampling=replace(request.sampling, engine_sampling={}))
-    check_request(plain, context=info.context, vocab_size=info.vocab_size)
+    check_request(request, context=info.context, vocab_size=info.vocab_size)
     return replace(request, max_tokens=min(request.max_tokens, info.context - len(request.prompt_ids)))
 
 

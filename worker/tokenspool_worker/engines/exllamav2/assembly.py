@@ -17,7 +17,7 @@ from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.files import read_json_object
 from tokenspool_worker.engines.exllamav2.engine import Generator, UnsaltingModel
 from tokenspool_worker.engines.exllamav2.options import PAGE_SIZE, Options, stretch
-from tokenspool_worker.engines.support.settings import choose_speculation
+from tokenspool_worker.engines.support.checks import choose_speculation
 
 log = logging.getLogger(__name__)
 

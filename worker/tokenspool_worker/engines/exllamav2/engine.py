@@ -17,14 +17,14 @@ from tokenspool_shared.models import EngineLoad, ModelInfo
 from tokenspool_worker.engines.decoding.continuation import Continuation
 from tokenspool_worker.engines.decoding.grammar import GrammarCompiler
 from tokenspool_worker.engines.decoding.logits import Logits
-from tokenspool_worker.engines.decoding.requests import finish_on_arrival, fitted, joined
+from tokenspool_worker.engines.decoding.requests import finish_on_arrival, fit_request, merge_updates
 from tokenspool_worker.engines.interface import SequenceRequest, Update
 
 log = logging.getLogger(__name__)
 
 _ID_BITS = 24
 # A job takes its pages up front. One that could run to the context's end would keep all the others waiting.
-STRETCH_TOKENS = 512
+_JOB_TOKENS = 512
 
 
 def salted(token_ids: Sequence[int], salt: str) -> torch.Tensor:
@@ -53,7 +53,7 @@ class Job(ExLlamaV2DynamicJob):  # type: ignore[misc]
         self._updates: list[Update] = []
         self._drafts_reported = (0, 0)
         # The generator stops short by the length of a draft.
-        most = min(continuation.remaining, STRETCH_TOKENS) + draft_tokens
+        most = min(continuation.remaining, _JOB_TOKENS) + draft_tokens
         super().__init__(salted(continuation.sequence.tokens, salt), max_new_tokens=most)
 
     def receive_logits(self, logits: torch.Tensor) -> tuple[torch.Tensor, Any, Any, Any, bool]:
@@ -88,7 +88,7 @@ class Job(ExLlamaV2DynamicJob):  # type: ignore[misc]
 
 class Generator(ExLlamaV2DynamicGenerator):  # type: ignore[misc]
     def iterate_ngram_gen(self, results: list[Any]) -> Any:
-        # The library reads past the start of a sequence that is shorter than its n-grams, and fails the whole batch.
+        # The library reads past the start of a sequence that is shorter than its n-grams, and fails the running batch.
         if any(len(job.sequences[0].sequence_ids) < self.max_ngram for job in self.active_jobs):
             return None
         return super().iterate_ngram_gen(results)
@@ -105,7 +105,7 @@ class ExLlamaV2Engine:
         self._load = EngineLoad()
 
     def prepare(self, request: SequenceRequest) -> Continuation:
-        request = fitted(request, self._info)
+        request = fit_request(request, self._info)
         constraint = self._grammars.compile(request.grammar, request.end_ids) if request.grammar else None
         return Continuation(request, self._info.context, constraint)
 
@@ -128,8 +128,8 @@ class ExLlamaV2Engine:
         self._ended_on_arrival.clear()
         self._generator.iterate()
         for sequence_id, job in list(self._jobs.items()):
-            if news := job.take_updates():
-                updates.append(reduce(joined, news))
+            if taken := job.take_updates():
+                updates.append(reduce(merge_updates, taken))
             if job.ended:
                 del self._jobs[sequence_id]
             elif job.is_finished:

@@ -9,14 +9,13 @@ from typing import Any
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.checkpoints.encoders import encoder_kind
 from tokenspool_worker.checkpoints.files import read_json_object
 from tokenspool_worker.checkpoints.sources import Source, fetch_model
 from tokenspool_worker.engines.decoding.grammar import GrammarCompiler
 from tokenspool_worker.engines.exllamav2.options import read_options
 from tokenspool_worker.engines.interface import LoadedGenerator
+from tokenspool_worker.engines.support.checks import check_generator, choose_speculation
 from tokenspool_worker.engines.support.devices import require_gpu
-from tokenspool_worker.engines.support.settings import choose_speculation
 from tokenspool_worker.text.hub_tokenizer import load_tokenizer
 
 
@@ -44,8 +43,10 @@ def load(settings: ModelSettings) -> LoadedGenerator:
 
     source = fetch_model(settings.model, settings)
     with ExitStack() as views:
-        folder = views.enter_context(in_older_spelling(source.folder))
-        draft = views.enter_context(in_older_spelling(fetch_model(draft_name, settings).folder)) if draft_name else None
+        folder = views.enter_context(with_older_rope_keys(source.folder))
+        draft = (
+            views.enter_context(with_older_rope_keys(fetch_model(draft_name, settings).folder)) if draft_name else None
+        )
         try:
             generator, info = assemble(settings, options, folder, draft)
         except (AssertionError, ValueError, TypeError) as error:
@@ -60,10 +61,7 @@ def load(settings: ModelSettings) -> LoadedGenerator:
 
 def check_checkpoint(source: Source) -> str | None:
     """Name its quantisation, or raise `StartError` if ExLlamaV2 cannot run it. This needs no weights."""
-    if source.gguf_file:
-        raise StartError(f"{source.name} is a GGUF file. Use --engine llama-server.")
-    if encoder_kind(source):
-        raise StartError(f"{source.name} does not generate text. Use --engine transformers to embed or rerank.")
+    check_generator(source)
     if not (source.folder / "tokenizer.json").exists():
         raise StartError(f"{source.name} has no tokenizer.json, which ExLlamaV2 needs. Add one to it.")
     quantization = read_json_object(source.folder / "config.json").get("quantization_config")
@@ -79,7 +77,7 @@ def check_checkpoint(source: Source) -> str | None:
 
 
 @contextmanager
-def in_older_spelling(folder: Path) -> Iterator[Path]:
+def with_older_rope_keys(folder: Path) -> Iterator[Path]:
     """A view of the folder. ExLlamaV2 passes over transformers 5's `rope_parameters`, and then writes nonsense."""
     config = read_json_object(folder / "config.json")
     for section in (config, config.get("text_config") or {}):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeFloat, P
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.support.settings import choose_speculation, gpu_index, refuse_settings
+from tokenspool_worker.engines.support.checks import check_shared_settings, gpu_index
 
 PAGE_SIZE = 256
 # An empirical fit, in common use with ExLlama: a context r times the trained one wants alpha = A r² + B r + C.
@@ -39,18 +39,16 @@ class Options(BaseModel):
 
 def read_options(settings: ModelSettings) -> Options:
     """Check everything that needs neither the model nor a GPU."""
-    mends = {
+    fixes = {
         "quantize": "Name an EXL2 or GPTQ checkpoint instead.",
-        "kernels": "Only the transformers engine has a choice of CPU kernels.",
         "threads": "It runs on GPUs.",
         "draft_confidence": "It drafts a fixed length; set that with --draft-tokens.",
     }
     if settings.dtype != "float16":
-        mends["dtype"] = "It computes in float16."
+        fixes["dtype"] = "It computes in float16."
     if settings.device == "cpu":
-        mends["device"] = "It needs a GPU. On a CPU, use --engine transformers or llama-server."
-    refuse_settings("exllamav2", settings, mends)
-    choose_speculation(settings)
+        fixes["device"] = "It needs a GPU. On a CPU, use --engine transformers or llama-server."
+    check_shared_settings("exllamav2", settings, fixes)
     if settings.step_tokens and settings.step_tokens % PAGE_SIZE:
         raise StartError(f"--step-tokens {settings.step_tokens} must be a multiple of {PAGE_SIZE} for exllamav2.")
     try:

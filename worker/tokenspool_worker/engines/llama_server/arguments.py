@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.llama_server.metadata import Metadata
-from tokenspool_worker.engines.support.settings import choose_speculation, gpu_index, refuse_settings
+from tokenspool_worker.engines.support.checks import check_shared_settings, choose_speculation, gpu_index
 
 _DEFAULT_CACHE_MB = 4096
 _LEAST_DEFAULT_CONTEXT = 2048
@@ -24,17 +24,11 @@ _RESERVED = {
 
 
 def check_settings(settings: ModelSettings) -> None:
-    refuse_settings(
-        "llama-server",
-        settings,
-        {
-            "quantize": "A GGUF file is quantised already; name the file with the level that you want.",
-            "dtype": "A GGUF file keeps its own types.",
-            "kernels": "Only the transformers engine has a choice of CPU kernels.",
-        },
-    )
-    choose_speculation(settings)
-    gpu_index(settings)
+    fixes = {
+        "quantize": "A GGUF file is quantised already; name the file with the level that you want.",
+        "dtype": "A GGUF file keeps its own types.",
+    }
+    check_shared_settings("llama-server", settings, fixes)
     _own_options(settings)
 
 

@@ -5,14 +5,14 @@ from contextlib import aclosing
 
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.models import EngineLoad, ModelInfo
-from tokenspool_worker.engines.decoding.requests import finish_on_arrival, fitted
+from tokenspool_worker.engines.decoding.requests import finish_on_arrival, fit_request
 from tokenspool_worker.engines.interface import SequenceRequest, Update
 from tokenspool_worker.engines.llama_server.client import CompletionClient
 from tokenspool_worker.engines.llama_server.sampling import sampling_fields
 from tokenspool_worker.engines.llama_server.sequence import ServerSequence, UnsentTokens
 from tokenspool_worker.engines.llama_server.slots import Slots
 from tokenspool_worker.engines.llama_server.supervisor import Supervisor
-from tokenspool_worker.engines.support.streams import StreamedBatch
+from tokenspool_worker.engines.support.streams import SequenceStreams
 from tokenspool_worker.text.tokenizer import Tokenizer
 
 
@@ -28,36 +28,36 @@ class LlamaServerEngine:
         self._unsent = UnsentTokens(tokenizer, info.vocab_size)
         self._special_ids = frozenset(filter(tokenizer.is_special, range(info.vocab_size)))
         self._client = CompletionClient(supervisor)
-        self._batch = StreamedBatch("llama-server")
+        self._streams = SequenceStreams("llama-server")
 
     def prepare(self, request: SequenceRequest) -> ServerSequence:
-        request = fitted(request, self._info)
+        request = fit_request(request, self._info)
         if request.logprobs is not None and "logprobs" not in self._info.capabilities:
             message = "llama-server has no log-probabilities for drafted tokens. Start it with --speculation off."
             raise Refusal("unsupported_parameter", message, param="logprobs")
         return ServerSequence(request, sampling_fields(request, self._special_ids), self._client, self._unsent)
 
     def add(self, prepared: ServerSequence) -> None:
-        self._batch.add(prepared.request.id, len(prepared.tokens), self._updates(prepared))
+        self._streams.add(prepared.request.id, len(prepared.tokens), self._updates(prepared))
 
     def abort(self, sequence_id: str) -> None:
-        self._batch.abort(sequence_id)
+        self._streams.abort(sequence_id)
 
     def step(self) -> list[Update] | None:
-        return self._batch.step()
+        return self._streams.step()
 
     def load(self) -> EngineLoad:
-        tokens = self._batch.tokens
+        tokens = self._streams.tokens
         return EngineLoad(
             tokens_in_flight=tokens,
             cache_use=min(1, tokens / (self._info.context * self._slot_count)),
             # Only jobs with several choices can ask for more slots than there are.
-            full=self._batch.sequences > self._slot_count,
+            full=self._streams.sequences > self._slot_count,
         )
 
     def close(self) -> None:
         try:
-            self._batch.close(self._client.close())
+            self._streams.close(self._client.close())
         finally:
             self._supervisor.close()
 

@@ -15,7 +15,7 @@ from tokenspool_worker.engines.llama_server.metadata import Metadata, read_metad
 from tokenspool_worker.engines.llama_server.program import find_program
 from tokenspool_worker.engines.llama_server.sampling import ENGINE_SAMPLING
 from tokenspool_worker.engines.llama_server.supervisor import Supervisor
-from tokenspool_worker.engines.support.settings import choose_speculation, refuse_settings
+from tokenspool_worker.engines.support.checks import choose_speculation, refuse_settings
 from tokenspool_worker.text.hub_tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)

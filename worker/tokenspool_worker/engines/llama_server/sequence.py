@@ -36,22 +36,22 @@ class UnsentTokens:
         self._longest = max(map(len, self._fragments), default=0)
 
     def before(self, token: int, text: str, count: int) -> list[int]:
-        """The tokens that spell `text` together with `token`: `count` of them if that can be, or else the fewest."""
+        """The tokens that make up `text` together with `token`: `count` of them if that can be, or else the fewest."""
         if text.isascii():
             return []
         piece, data = self._tokenizer.token_bytes(token), text.encode()
         if not data.endswith(piece):
             piece = piece.decode(errors="replace").encode()
         missing = data.removesuffix(piece) if data.endswith(piece) else b""
-        # spellings[n] has, for each possible number of tokens, one way to spell the first n bytes.
-        spellings: list[dict[int, list[int]]] = [{0: []}]
+        # splits[n] has, for each possible number of tokens, one way to split the first n bytes.
+        splits: list[dict[int, list[int]]] = [{0: []}]
         for end in range(1, len(missing) + 1):
-            spellings.append({})
+            splits.append({})
             for start in range(max(0, end - self._longest), end):
                 fragment = self._fragments.get(missing[start:end])
                 if fragment is not None:
-                    spellings[end] |= {n + 1: [*ids, fragment] for n, ids in spellings[start].items()}
-        ways = spellings[-1]
+                    splits[end] |= {n + 1: [*ids, fragment] for n, ids in splits[start].items()}
+        ways = splits[-1]
         if not ways:
             # The model broke a character off, and llama-server replaced its bytes.
             return self._tokenizer.encode(missing.decode(errors="replace"), add_special_tokens=False)

@@ -56,7 +56,7 @@ def usable_cores(cores: int, quota: Path = _CONTAINER_QUOTA) -> int:
     return cores
 
 
-def dismiss_thread_team() -> None:
+def end_openmp_threads() -> None:
     """End the OpenMP threads that torch started for the calling thread, before another thread runs the model.
 
     Each thread gets a team of its own. With more threads than cores, GNU OpenMP sleeps between all operators.

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tokenspool_shared.errors import Problem, Refusal
-from tokenspool_worker.engines.decoding.requests import joined
+from tokenspool_worker.engines.decoding.requests import merge_updates
 from tokenspool_worker.engines.interface import Update
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# News of a token ends the wait at once. This bounds how long a new sequence waits to be added.
+# A token ends the wait at once. This bounds how long a new sequence waits to be added.
 _WAIT_SECONDS = 0.005
 _FAILED = Problem(code="engine_error", message="The engine failed on this job. See the worker's log.", status=500)
 
@@ -29,13 +29,13 @@ class EngineDied(Exception):
 
 @dataclass(eq=False, slots=True)
 class _Stream:
-    """Compared by identity, so that late news of an aborted sequence never reaches a new one with the same id."""
+    """Compared by identity, so that a late update of an aborted sequence never reaches a new one with the same id."""
 
     tokens: int
     task: Future[None] | None = None
 
 
-class StreamedBatch:
+class SequenceStreams:
     """Owns an event loop on a thread. `add`, `abort` and `step` belong to the engine's one thread."""
 
     def __init__(self, name: str) -> None:
@@ -72,16 +72,16 @@ class StreamedBatch:
         if self._death:
             raise self._death
         try:
-            news = self._inbox.get(timeout=_WAIT_SECONDS)
+            received = self._inbox.get(timeout=_WAIT_SECONDS)
         except queue.Empty:
             return None
         while not self._inbox.empty():
-            news += self._inbox.get()
+            received += self._inbox.get()
         updates: dict[str, Update] = {}
-        for stream, update in news:
+        for stream, update in received:
             if self._streams.get(update.id) is stream:
                 stream.tokens += len(update.token_ids)
-                updates[update.id] = joined(updates[update.id], update) if update.id in updates else update
+                updates[update.id] = merge_updates(updates[update.id], update) if update.id in updates else update
                 if update.finish or update.error:
                     del self._streams[update.id]
         return list(updates.values())

@@ -1,4 +1,4 @@
-"""The running batch: plan, draft, compute, draw."""
+"""The transformers engine's step: schedule, draft, compute the logits, sample."""
 
 import logging
 import time
@@ -48,6 +48,9 @@ class TransformersEngine:
 
     def prepare(self, request: SequenceRequest) -> Continuation:
         check_request(request, context=self._context, vocab_size=self._vocab_size)
+        for name in request.sampling.engine_sampling:
+            message = f"The transformers engine has no sampling option `{name}`. Leave it out, or use another engine."
+            raise Refusal("unsupported_parameter", message, param=name)
         if request.grammar is None:
             return Continuation(request, self._context, None)
         if self._grammars is None:
@@ -88,7 +91,7 @@ class TransformersEngine:
         updates, row = [], 0
         for span, chunk in zip(spans, chunks, strict=True):
             rows = range(row, row + chunk.wanted)
-            if update := self._settle(span, logits, rows, drafts.get(span.sequence.id, ()), picked):
+            if update := self._advance(span, logits, rows, drafts.get(span.sequence.id, ()), picked):
                 updates.append(update)
             row += chunk.wanted
         for update in updates:
@@ -120,7 +123,7 @@ class TransformersEngine:
                 draws += continuation.draws(rows - 1 - len(draft), draft)
         return draws
 
-    def _settle(
+    def _advance(
         self, span: Span, logits: Logits, rows: range, draft: abc.Sequence[int], picked: dict[int, int]
     ) -> Update | None:
         continuation = self._continuations[span.sequence.id]
@@ -151,6 +154,6 @@ def _chunk(span: Span, draft: abc.Sequence[int]) -> Chunk:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator and cuBLAS raise plain RuntimeErrors.
+    # torch's CPU allocator and cuBLAS raise bare RuntimeErrors.
     signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "bad_alloc")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

@@ -20,10 +20,11 @@ from tokenspool_worker.engines.transformers.cache import MB, CacheOptions, cache
 from tokenspool_worker.engines.transformers.encoders.load import load_encoder
 from tokenspool_worker.engines.transformers.engine import TransformersEngine
 from tokenspool_worker.engines.transformers.loading.description import describe
-from tokenspool_worker.engines.transformers.loading.pretrained import check_model, check_options, load_causal_lm
+from tokenspool_worker.engines.transformers.loading.options import plan_load
+from tokenspool_worker.engines.transformers.loading.pretrained import check_model, load_causal_lm
 from tokenspool_worker.engines.transformers.runners.runner import Runner, check_context, model_context
 from tokenspool_worker.engines.transformers.scheduler import PagePool, Scheduler
-from tokenspool_worker.engines.transformers.selection import RunnerChoice
+from tokenspool_worker.engines.transformers.selection import RunnerSelection
 from tokenspool_worker.engines.transformers.speculation.estimates import StepCost
 from tokenspool_worker.engines.transformers.speculation.proposers import DraftModel, NgramProposer
 from tokenspool_worker.engines.transformers.speculation.speculator import Speculator
@@ -45,7 +46,7 @@ LoadModel = Callable[[], Any]
 
 
 def load(settings: ModelSettings) -> LoadedModel:
-    check_options(settings)
+    plan_load(settings)
     CacheOptions.of(settings)
     if settings.speculation == "draft" and not settings.draft_model:
         raise StartError("`speculation` is draft, but no `draft_model` is set. Name one, or use auto.")
@@ -92,7 +93,7 @@ def _draft_loader(settings: ModelSettings, tokenizer: HubTokenizer) -> LoadModel
 
 
 @dataclass(frozen=True, slots=True)
-class _Ready:
+class _RunnableModel:
     runner: Runner
     info: ModelInfo
     devices: frozenset[torch.device]
@@ -102,11 +103,11 @@ def assemble(
     settings: ModelSettings, load_model: LoadModel, *, tokenizer: Any = None, load_draft: LoadModel | None = None
 ) -> tuple[TransformersEngine, ModelInfo]:
     """The loaders give a new `PreTrainedModel` at each call. The info's fingerprint is left to the caller."""
-    target = _make_ready(settings, load_model)
+    target = _prepare_model(settings, load_model)
     runner, vocab_size = target.runner, target.info.vocab_size
     if not runner.paged and (settings.speculation in ("ngram", "draft") or load_draft):
         raise StartError("This model runs on the plain path, which cannot speculate. Set `speculation` to off.")
-    draft = _make_draft_ready(settings, load_draft, target) if load_draft else None
+    draft = _prepare_draft(settings, load_draft, target) if load_draft else None
     models = [target, draft] if draft else [target]
 
     return_freed_memory()
@@ -144,7 +145,9 @@ def _usual_step_tokens(info: ModelInfo) -> int:
     return max(64, min(256, _CPU_STEP_MULTIPLICATIONS // (info.parameters or 1)))
 
 
-def _speculator(settings: ModelSettings, scheduler: Scheduler, target: _Ready, draft: _Ready | None) -> Speculator:
+def _speculator(
+    settings: ModelSettings, scheduler: Scheduler, target: _RunnableModel, draft: _RunnableModel | None
+) -> Speculator:
     free_tokens = _CPU_FREE_TOKENS if target.info.device == "cpu" else _GPU_FREE_TOKENS
     ngrams = NgramProposer() if target.runner.paged and settings.speculation in ("auto", "ngram") else None
     model = None
@@ -160,7 +163,7 @@ def _speculator(settings: ModelSettings, scheduler: Scheduler, target: _Ready, d
     return Speculator(scheduler, StepCost(free_tokens), ngrams, model, length=length, confidence=confidence)
 
 
-def _make_ready(settings: ModelSettings, load_model: LoadModel, longest: int | None = None) -> _Ready:
+def _prepare_model(settings: ModelSettings, load_model: LoadModel, longest: int | None = None) -> _RunnableModel:
     model = load_model()
     config = model.config.get_text_config()
     own_context = model_context(config)
@@ -171,11 +174,11 @@ def _make_ready(settings: ModelSettings, load_model: LoadModel, longest: int | N
     devices = frozenset(parameter.device for parameter in model.parameters())
     # Read before a runner consumes the weights.
     info = describe(model, settings, "generate", context)
-    runner = RunnerChoice(model, load_model, settings, context).choose()
-    return _Ready(runner, info.model_copy(update={"kernels": runner.name}), devices)
+    runner = RunnerSelection(model, load_model, settings, context).select()
+    return _RunnableModel(runner, info.model_copy(update={"kernels": runner.name}), devices)
 
 
-def _make_draft_ready(settings: ModelSettings, load_draft: LoadModel, target: _Ready) -> _Ready:
+def _prepare_draft(settings: ModelSettings, load_draft: LoadModel, target: _RunnableModel) -> _RunnableModel:
     options = settings.engine_option | {"page_size": target.runner.page_size}
     own_settings = settings.model_copy(update={"engine_option": options, "quantize": None})
 
@@ -186,7 +189,7 @@ def _make_draft_ready(settings: ModelSettings, load_draft: LoadModel, target: _R
             model.resize_token_embeddings(target.info.vocab_size, mean_resizing=False)
         return model
 
-    draft = _make_ready(own_settings, load_widened, target.info.context)
+    draft = _prepare_model(own_settings, load_widened, target.info.context)
     if not draft.runner.paged:
         raise StartError(f"The draft model {settings.draft_model!r} cannot run in batches. Choose another.")
     return draft

@@ -93,7 +93,7 @@ class Scheduler:
         self.starved = False
         self._step_tokens = step_tokens
         self._prefix_cache = prefix_cache
-        self._seats = pool.count
+        self._most_running = pool.count
         self._sequences: list[Sequence] = []
         self._arrivals = count()
 
@@ -106,9 +106,9 @@ class Scheduler:
         self._sequences.remove(sequence)
         self._release(sequence)
         self.starved = self.starved and any(not each.pages for each in self._sequences)
-        # Limits recover only here, so that a batch cannot go round between running out of memory and recovering.
+        # Limits recover only here, so that steps cannot alternate between running out of memory and recovering.
         self.budget = min(self._step_tokens, 2 * self.budget)
-        self._seats = min(self.pool.count, self._seats + 1)
+        self._most_running = min(self.pool.count, self._most_running + 1)
 
     def plan(self) -> list[Span]:
         """The next step. Each span is then given to `advance`, or all of them to `shrink`."""
@@ -117,7 +117,7 @@ class Scheduler:
         spans = []
         budget = self.budget
         self.starved = False
-        # Within a priority, streams that are flowing go before prompts.
+        # Within a priority, sequences that are decoding go before prompts.
         for sequence in sorted(self._sequences, key=lambda each: (each.priority, not each.pages or each.gap > 1)):
             if not budget:
                 break
@@ -163,7 +163,7 @@ class Scheduler:
         # Whatever the spans left of the budget may have gone to drafts.
         smallest = self.budget == 1 and len(resident) == 1
         self.budget = max(1, tokens // 2)
-        self._seats = max(1, len(resident) // 2)
+        self._most_running = max(1, len(resident) // 2)
         return not smallest
 
     def _grow(self, sequence: Sequence) -> None:
@@ -177,7 +177,7 @@ class Scheduler:
         others = [each for each in self._sequences if each.pages]
         self._adopt_prefix(sequence)
         # A spare page for each of the others keeps the newcomer from being preempted at once.
-        while others and (len(others) >= self._seats or self.pool.free < self._missing(sequence) + len(others)):
+        while others and (len(others) >= self._most_running or self.pool.free < self._missing(sequence) + len(others)):
             if others[-1].priority <= sequence.priority:
                 self._release(sequence)
                 if not sequence.preemptions:

@@ -24,16 +24,16 @@ from tokenspool_worker.engines.transformers.runners.fbgemm import check_fbgemm, 
 from tokenspool_worker.engines.transformers.runners.packed import PackedRunner
 from tokenspool_worker.engines.transformers.runners.probe import COARSE_TOLERANCE, NARROW_TOLERANCE, Probe
 from tokenspool_worker.engines.transformers.runners.runner import Runner, Unsuitable, check_packable, check_windows
-from tokenspool_worker.engines.transformers.runners.unbatched import Continues, PlainRunner
+from tokenspool_worker.engines.transformers.runners.unbatched import Continues, UnbatchedRunner
 
 log = logging.getLogger(__name__)
 
 _PAGE_SIZE = 16
-# The attention implementations that each batched runner uses. Any other, if asked for, runs on the plain path.
-_STANDS_FOR = {"native": (), "fbgemm": ("sdpa",), "plain": ("sdpa",), "flash": ("flash_attention_2",)}
+# The attention implementations that each batched runner uses. Any other, if asked for, runs unbatched.
+_ATTENTION = {"native": (), "fbgemm": ("sdpa",), "plain": ("sdpa",), "flash": ("flash_attention_2",)}
 
 
-class RunnerChoice:
+class RunnerSelection:
     """The fast CPU runners consume the model as they pack it, so `reload` is called if one of them then fails."""
 
     def __init__(self, model: Any, reload: Callable[[], Any], settings: ModelSettings, context: int) -> None:
@@ -43,12 +43,13 @@ class RunnerChoice:
         self._settings = settings
         self._context = context
         self._cache = CacheOptions.of(settings)
+        self._page_size = self._cache.page_size or _PAGE_SIZE
         self._config = model.config.get_text_config()
         self._attention = model.config._attn_implementation
         self._quantised = bool(settings.quantize or getattr(model, "hf_quantizer", None))
         self._probes: dict[bool, Probe] = {}
 
-    def choose(self) -> Runner:
+    def select(self) -> Runner:
         reason = ""
         for name, build in self._candidates().items():
             try:
@@ -66,7 +67,7 @@ class RunnerChoice:
         return self._unbatched(reason)
 
     def _candidates(self) -> dict[str, Callable[[], Runner]]:
-        plain = partial(self._packed, "plain", GatherKernel, self._cache.page_size or _PAGE_SIZE)
+        plain = partial(self._packed, "plain", GatherKernel, self._page_size)
         cpu: dict[str, Callable[[], Runner]] = {"native": self._native, "fbgemm": self._fbgemm, "plain": plain}
         if self._settings.kernels != "auto":
             return {self._settings.kernels: cpu[self._settings.kernels]}
@@ -78,13 +79,12 @@ class RunnerChoice:
             raise Unsuitable("they have no int8 KV cache")
         library = load_library(str(self._model.dtype).removeprefix("torch."))
         check_native(self._model, library.lanes())
-        page_size = self._cache.page_size or _PAGE_SIZE
-        if page_size % library.lanes():
+        if self._page_size % library.lanes():
             raise Unsuitable(f"page_size must be a multiple of {library.lanes()}")
         tolerance = 0 if self._model.dtype == torch.float32 else NARROW_TOLERANCE
         probe = self._probe(widen=True)
         self._consumed = True
-        runner = NativeRunner(self._model, library, page_size=page_size, threads=torch.get_num_threads())
+        runner = NativeRunner(self._model, library, page_size=self._page_size, threads=torch.get_num_threads())
         probe.check(runner, tolerance)
         return runner
 
@@ -96,7 +96,7 @@ class RunnerChoice:
         probe = self._probe(widen=True)
         self._consumed = True
         use_fbgemm(self._model)
-        return self._packed("fbgemm", GatherKernel, self._cache.page_size or _PAGE_SIZE, probe)
+        return self._packed("fbgemm", GatherKernel, self._page_size, probe)
 
     def _flash(self) -> Runner:
         if not takes_pages():
@@ -130,7 +130,7 @@ class RunnerChoice:
         probe = self._probe(widen=False)
         for continues in get_args(Continues):
             try:
-                runner = PlainRunner(self._model, continues, page_size=self._cache.page_size or _PAGE_SIZE)
+                runner = UnbatchedRunner(self._model, continues, page_size=self._page_size)
                 probe.check(runner, COARSE_TOLERANCE if self._quantised or continues == "nothing" else 0)
                 return runner
             except Exception as error:
@@ -139,7 +139,7 @@ class RunnerChoice:
 
     def _check_attention(self, name: str) -> None:
         asked = self._settings.engine_option.get("attn_implementation")
-        if asked and asked not in _STANDS_FOR[name]:
+        if asked and asked not in _ATTENTION[name]:
             raise Unsuitable(f"the engine option attn_implementation asks for {asked}")
 
     def _check_unquantised_on_cpu(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.support.settings import choose_speculation, gpu_index, refuse_settings
+from tokenspool_worker.engines.support.checks import check_shared_settings, choose_speculation, gpu_index
 
 _DRAFT_TOKENS = 4
 # Methods that quantise a 16-bit checkpoint while it loads. A checkpoint that is quantised already needs no flag.
@@ -25,24 +25,18 @@ _RESERVED = {
 
 def check_settings(settings: ModelSettings, *, options: Collection[str], quantizations: Collection[str]) -> None:
     """Check what needs no model against the options and quantisation methods that this vLLM has."""
-    refuse_settings(
-        "vllm",
-        settings,
-        {
-            "kernels": "Only the transformers engine has a choice of CPU kernels.",
-            "threads": "vLLM's CPU build reads VLLM_CPU_OMP_THREADS_BIND instead.",
-            "draft_confidence": "vLLM drafts a fixed length; set it with --draft-tokens.",
-        },
-    )
-    choose_speculation(settings)
-    gpu_index(settings)
+    fixes = {
+        "threads": "vLLM's CPU build reads VLLM_CPU_OMP_THREADS_BIND instead.",
+        "draft_confidence": "vLLM drafts a fixed length; set it with --draft-tokens.",
+    }
+    check_shared_settings("vllm", settings, fixes)
     for name in engine_options(settings):
         if name in _RESERVED:
             raise StartError(f"The engine option {name} cannot be set. {_RESERVED[name]}")
         if name not in options:
             near = difflib.get_close_matches(name, options, n=1)
-            mend = f"Did you mean {near[0]}?" if near else "The options are the fields of its AsyncEngineArgs."
-            raise StartError(f"vLLM has no engine option {name!r}. {mend}")
+            fix = f"Did you mean {near[0]}?" if near else "The options are the fields of its AsyncEngineArgs."
+            raise StartError(f"vLLM has no engine option {name!r}. {fix}")
     if settings.quantize and settings.quantize not in _QUANTIZATIONS:
         raise StartError(
             f"The vllm engine cannot quantise to {settings.quantize!r}. Use {', '.join(_QUANTIZATIONS)}, "
@@ -101,7 +95,7 @@ def _speculative_config(settings: ModelSettings, draft_folder: Path | None) -> d
 def check_parallel_sizes(
     options: Mapping[str, Any], *, heads: int, kv_heads: int, layers: int, gpus: int | None
 ) -> None:
-    """`gpus` is None where the devices are not this machine's GPUs, and so cannot be counted."""
+    """Check the split over GPUs, as vLLM does only once started. `gpus` is None where they cannot be counted."""
     tensor, pipeline = _size(options, "tensor_parallel_size"), _size(options, "pipeline_parallel_size")
     # Each GPU takes whole query heads, and either whole key-value heads or a copy of one.
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]

@@ -18,17 +18,17 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.models import EngineLoad, ModelInfo
 from tokenspool_shared.watchdog import Watchdog
-from tokenspool_worker.engines.decoding.requests import finish_on_arrival, fitted
+from tokenspool_worker.engines.decoding.requests import finish_on_arrival, fit_request
 from tokenspool_worker.engines.interface import Logprob, SequenceRequest, Update
-from tokenspool_worker.engines.support.streams import EngineDied, StreamedBatch
+from tokenspool_worker.engines.support.streams import EngineDied, SequenceStreams
 from tokenspool_worker.engines.vllm.sampling import refusal, sampling_params
 
 
-class Runtime:
-    """A started `AsyncLLM`, and the event loop that it lives on."""
+class Processes:
+    """A started `AsyncLLM` with its processes, and the event loop that it lives on."""
 
     def __init__(self, config: Any) -> None:
-        self.batch = StreamedBatch("vllm")
+        self.streams = SequenceStreams("vllm")
         self.cache_use = 0.0
         self.llm: Any = None
         self._watchdogs: dict[int, Watchdog] = {}
@@ -43,7 +43,7 @@ class Runtime:
 
     def close(self) -> None:
         try:
-            self.batch.close(self._shut_down())
+            self.streams.close(self._shut_down())
         finally:
             for watchdog in self._watchdogs.values():
                 watchdog.close()
@@ -51,7 +51,7 @@ class Runtime:
     def _start(self, config: Any) -> None:
         # vLLM's engine process outlives a killed parent and keeps the GPU, so it is watched as soon as it exists.
         others = set(multiprocessing.active_children())
-        starting = self.batch.submit(self._create(config))
+        starting = self.streams.submit(self._create(config))
         done = False
         while not done:
             done = bool(wait([starting], timeout=0.1).done)
@@ -61,10 +61,10 @@ class Runtime:
         self.llm = starting.result()
 
     async def _create(self, config: Any) -> Any:
-        runtime = self
+        processes = self
 
         class StepListener(StatLoggerBase):  # type: ignore[misc]
-            """Hears of every step, even one that only prefills."""
+            """Is called for every step, even one that only prefills."""
 
             def __init__(self, vllm_config: Any, engine_index: int = 0) -> None: ...
 
@@ -72,8 +72,8 @@ class Runtime:
 
             def record(self, scheduler_stats: Any, *others: Any, **named: Any) -> None:
                 if scheduler_stats is not None:
-                    runtime.cache_use = scheduler_stats.kv_cache_usage
-                runtime.batch.note_progress()
+                    processes.cache_use = scheduler_stats.kv_cache_usage
+                processes.streams.note_progress()
 
         return AsyncLLM(
             config, Executor.get_class(config), log_stats=False, log_requests=False, stat_loggers=[StepListener]
@@ -91,15 +91,15 @@ class Prepared:
 
 
 class VllmEngine:
-    def __init__(self, runtime: Runtime, info: ModelInfo) -> None:
-        self._runtime = runtime
-        self._batch = runtime.batch
+    def __init__(self, processes: Processes, info: ModelInfo) -> None:
+        self._processes = processes
+        self._streams = processes.streams
         self._info = info
 
     def prepare(self, request: SequenceRequest) -> Prepared:
-        request = fitted(request, self._info)
+        request = fit_request(request, self._info)
         params = sampling_params(request, self._info.vocab_size)
-        llm = self._runtime.llm
+        llm = self._processes.llm
         config = llm.vllm_config
         try:
             # Checking a grammar rewrites the parameters, and vLLM does it again when the sequence is added.
@@ -112,22 +112,22 @@ class VllmEngine:
 
     def add(self, prepared: Prepared) -> None:
         request = prepared.request
-        self._batch.add(request.id, len(request.prompt_ids) + len(request.output_ids), self._updates(prepared))
+        self._streams.add(request.id, len(request.prompt_ids) + len(request.output_ids), self._updates(prepared))
 
     def abort(self, sequence_id: str) -> None:
-        self._batch.abort(sequence_id)
+        self._streams.abort(sequence_id)
 
     def step(self) -> list[Update] | None:
-        return self._batch.step()
+        return self._streams.step()
 
     def load(self) -> EngineLoad:
-        if not self._batch.sequences:
+        if not self._streams.sequences:
             return EngineLoad()
-        cache_use = self._runtime.cache_use
-        return EngineLoad(tokens_in_flight=self._batch.tokens, cache_use=cache_use, full=cache_use > 0.95)
+        cache_use = self._processes.cache_use
+        return EngineLoad(tokens_in_flight=self._streams.tokens, cache_use=cache_use, full=cache_use > 0.95)
 
     def close(self) -> None:
-        self._runtime.close()
+        self._processes.close()
 
     async def _updates(self, prepared: Prepared) -> AsyncGenerator[Update, None]:
         request = prepared.request
@@ -136,7 +136,7 @@ class VllmEngine:
             return
         salt = hashlib.sha256(request.cache_salt.encode()).hexdigest()
         prompt = tokens_input([*request.prompt_ids, *request.output_ids], cache_salt=salt)
-        outputs = self._runtime.llm.generate(prompt, prepared.params, request.id, priority=request.priority)
+        outputs = self._processes.llm.generate(prompt, prepared.params, request.id, priority=request.priority)
         first = True
         try:
             async with aclosing(outputs):
@@ -146,7 +146,7 @@ class VllmEngine:
         except VLLMClientError as error:
             raise refusal(error) from error
         except Exception as error:
-            if isinstance(error, EngineDeadError) or self._runtime.llm.errored:
+            if isinstance(error, EngineDeadError) or self._processes.llm.errored:
                 raise EngineDied("vLLM's engine process died. Its log, above, has the cause.") from error
             raise
 
@@ -175,7 +175,7 @@ def _finish(request: SequenceRequest, reason: str | None) -> Literal["stop", "le
     if reason is None:
         return None
     if reason == "abort":
-        # No news comes of a sequence that this engine aborted, so vLLM is shutting down, perhaps on Ctrl-C.
+        # A sequence that this engine aborted yields nothing, so vLLM is shutting down, perhaps on Ctrl-C.
         raise EngineDied("vLLM's engine process was told to stop.")
     if reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM ended the sequence with the reason {reason!r}")

@@ -7,10 +7,9 @@ from typing import Any
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.checkpoints.encoders import encoder_kind
 from tokenspool_worker.checkpoints.sources import Source, fetch_model
 from tokenspool_worker.engines.interface import LoadedGenerator
-from tokenspool_worker.engines.support.settings import choose_speculation, gpu_index
+from tokenspool_worker.engines.support.checks import check_generator, choose_speculation, gpu_index
 from tokenspool_worker.engines.vllm.arguments import (
     check_parallel_sizes,
     check_settings,
@@ -37,11 +36,11 @@ def load(settings: ModelSettings) -> LoadedGenerator:
     source = fetch_model(settings.model, settings)
     config = engine_config(settings, source, fetch_model(draft_name, settings) if draft_name else None)
 
-    from tokenspool_worker.engines.vllm.engine import Runtime, VllmEngine
+    from tokenspool_worker.engines.vllm.engine import Processes, VllmEngine
 
-    runtime = Runtime(config)
-    info = _describe(settings, runtime.llm.vllm_config, f"{source.fingerprint}:{tokenizer.fingerprint}")
-    return LoadedGenerator(info, tokenizer, VllmEngine(runtime, info))
+    processes = Processes(config)
+    info = _describe(settings, processes.llm.vllm_config, f"{source.fingerprint}:{tokenizer.fingerprint}")
+    return LoadedGenerator(info, tokenizer, VllmEngine(processes, info))
 
 
 def _check_before_fetching(settings: ModelSettings) -> None:
@@ -69,10 +68,7 @@ def _check_before_fetching(settings: ModelSettings) -> None:
 def _check_model(settings: ModelSettings, source: Source) -> None:
     from vllm.transformers_utils.config import get_config
 
-    if source.gguf_file:
-        raise StartError(f"{settings.model} is a GGUF file. Use --engine llama-server.")
-    if encoder_kind(source):
-        raise StartError(f"{settings.model} does not generate text. Use --engine transformers to embed or rerank.")
+    check_generator(source)
     try:
         config = get_config(source.folder, settings.trust_remote_code).get_text_config()
     except (ValueError, RuntimeError, OSError) as error:

@@ -13,7 +13,8 @@ from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.sources import fetch_model
 from tokenspool_worker.engines.support.devices import resolve_device
 from tokenspool_worker.engines.transformers.loading.description import weights_bytes
-from tokenspool_worker.engines.transformers.loading.pretrained import check_model, check_options, load_causal_lm
+from tokenspool_worker.engines.transformers.loading.options import plan_load
+from tokenspool_worker.engines.transformers.loading.pretrained import check_model, load_causal_lm
 from tokenspool_worker.engines.transformers.runners.runner import check_context
 
 PROMPT = torch.arange(10, 60)[None]
@@ -150,14 +151,14 @@ def test_a_gguf_gives_the_logits_of_its_original(tiny, tmp_path):
 )
 def test_bad_options_stop_before_any_model_is_read(settings, message):
     with pytest.raises(StartError, match=message):
-        check_options(ModelSettings(**settings))
+        plan_load(ModelSettings(**settings))
 
 
 @pytest.mark.parametrize(("method", "module"), [("bitsandbytes",) * 2, ("quanto", "optimum.quanto"), ("hqq",) * 2])
 def test_a_missing_quantiser_names_its_extra(monkeypatch, method, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(StartError, match=rf"{module}.*pip install.*\[{method}\]"):
-        check_options(ModelSettings(quantize=f"{method}:4"))
+        plan_load(ModelSettings(quantize=f"{method}:4"))
 
 
 def test_auto_takes_a_gpu_only_where_there_is_one():

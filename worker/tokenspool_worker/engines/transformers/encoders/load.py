@@ -18,7 +18,7 @@ from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.encoders import Layout, encoder_kind, read_layout, unsupported
 from tokenspool_worker.checkpoints.sources import Source, fetch_model
 from tokenspool_worker.engines.interface import LoadedEmbedder, LoadedModel, LoadedReranker
-from tokenspool_worker.engines.support.devices import dismiss_thread_team, usable_cores
+from tokenspool_worker.engines.support.devices import end_openmp_threads, usable_cores
 from tokenspool_worker.engines.transformers.encoders.head import Head
 from tokenspool_worker.engines.transformers.encoders.inputs import TextSplitter
 from tokenspool_worker.engines.transformers.encoders.models import TransformersEmbedder, TransformersReranker
@@ -32,7 +32,7 @@ _UNLIMITED = 10**9
 
 
 @dataclass(frozen=True, slots=True)
-class _Blueprint:
+class _EncoderPlan:
     """All that is known before the weights are here."""
 
     kind: Literal["embed", "rerank"]
@@ -47,37 +47,37 @@ class _Blueprint:
 def load_encoder(source: Source, settings: ModelSettings) -> LoadedModel:
     """Given a source without its weights, this checks all it can before it fetches them."""
     with explained(source):
-        blueprint = _blueprint(source, settings)
+        encoder = _plan_encoder(source, settings)
         if not source.fingerprint:
             source = fetch_model(source.name, settings)
-            blueprint = _blueprint(source, settings)
+            encoder = _plan_encoder(source, settings)
         torch.set_num_threads(settings.threads or usable_cores(torch.get_num_threads()))
-        layout, head = blueprint.layout, blueprint.head
+        layout, head = encoder.layout, encoder.head
         model = load_pretrained(
-            _auto_class(blueprint),
+            _auto_class(encoder),
             replace(source, folder=layout.transformer_folder),
-            blueprint.config,
+            encoder.config,
             settings,
-            blueprint.plan,
+            encoder.plan,
             unused=() if head is None else ("pooler.",),
         )
-        info = describe(model, settings, blueprint.kind, blueprint.context, source.fingerprint)
+        info = describe(model, settings, encoder.kind, encoder.context, source.fingerprint)
         fast = settings.kernels != "plain" and use_onednn(model)
         info = info.model_copy(update={"kernels": "onednn" if fast else "plain"})
         if head is None:
-            reranker = TransformersReranker(model, blueprint.splitter, layout.prompt, info.context)
+            reranker = TransformersReranker(model, encoder.splitter, layout.prompt, info.context)
             # A model that cannot run should stop the worker, not fail each job.
             reranker.score(reranker.encode("a", ["a"]))
             loaded: LoadedModel = LoadedReranker(info, reranker)
         else:
             head.load_weights()
-            embedder = TransformersEmbedder(model, head.to(model.device), blueprint.splitter, layout, info.context)
+            embedder = TransformersEmbedder(model, head.to(model.device), encoder.splitter, layout, info.context)
             loaded = LoadedEmbedder(info, embedder)
-    dismiss_thread_team()
+    end_openmp_threads()
     return loaded
 
 
-def _blueprint(source: Source, settings: ModelSettings) -> _Blueprint:
+def _plan_encoder(source: Source, settings: ModelSettings) -> _EncoderPlan:
     kind = encoder_kind(source)
     if kind is None:
         raise StartError(f"The model {source.name!r} is no embedding model or reranker that transformers can run.")
@@ -97,7 +97,7 @@ def _blueprint(source: Source, settings: ModelSettings) -> _Blueprint:
         raise StartError(f"The model {source.name!r} has no tokenizer files. Add its tokenizer.json to {inner.folder}.")
     if kind == "rerank":
         _check_reranker(source, layout, config, tokenizer)
-    return _Blueprint(
+    return _EncoderPlan(
         kind=kind,
         plan=plan,
         layout=layout,
@@ -145,7 +145,7 @@ def _context(
     return int(context)
 
 
-def _auto_class(blueprint: _Blueprint) -> Any:
-    if blueprint.kind == "rerank":
+def _auto_class(encoder: _EncoderPlan) -> Any:
+    if encoder.kind == "rerank":
         return AutoModelForSequenceClassification
-    return AutoModelForTextEncoding if blueprint.config.model_type in ("t5", "mt5", "umt5") else AutoModel
+    return AutoModelForTextEncoding if encoder.config.model_type in ("t5", "mt5", "umt5") else AutoModel

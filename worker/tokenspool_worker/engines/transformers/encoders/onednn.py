@@ -56,9 +56,9 @@ def _works() -> bool:
 
 
 @torch.inference_mode()
-def _agree(fast: Forward, plain: Forward, width: int) -> bool:
+def _agree(fast: Forward, stock: Forward, width: int) -> bool:
     rows = torch.randn(2, 8, width, generator=torch.Generator().manual_seed(0))
     try:
-        return torch.allclose(fast(rows), plain(rows), atol=1e-5)
+        return torch.allclose(fast(rows), stock(rows), atol=1e-5)
     except (AttributeError, RuntimeError, TypeError):
         return False

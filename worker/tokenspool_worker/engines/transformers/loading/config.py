@@ -32,7 +32,7 @@ def check_checkpoint(source: Source, settings: ModelSettings, plan: LoadPlan) ->
         method = str(quantization.get("quant_method", "bitsandbytes")).lower()
         if method == "exl2":
             raise StartError(f"The model {source.name!r} is stored as EXL2. Serve it with --engine exllamav2.")
-        # transformers would pass over a method that it does not know, and read packed weights as plain ones.
+        # transformers would pass over a method that it does not know, and read packed weights as unpacked ones.
         if method not in ("bitsandbytes", *AUTO_QUANTIZER_MAPPING):
             raise StartError(f"transformers cannot read the {method} weights of {source.name!r}. Choose other weights.")
     elif source.gguf_file:

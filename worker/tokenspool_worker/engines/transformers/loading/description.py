@@ -1,24 +1,19 @@
 """Describes a loaded model, and counts the memory that its weights take."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from tokenspool_shared.models import ModelInfo
+from tokenspool_shared.requests import Kind
 from tokenspool_shared.settings.model import ModelSettings
 
 # Where bitsandbytes and HQQ keep scales that are neither parameters nor buffers.
 _SIDE_TABLES = ("quant_state", "absmax", "state2", "SCB", "meta")
 
 
-def describe(
-    model: Any,
-    settings: ModelSettings,
-    kind: Literal["generate", "embed", "rerank"],
-    context: int,
-    fingerprint: str = "",
-) -> ModelInfo:
+def describe(model: Any, settings: ModelSettings, kind: Kind, context: int, fingerprint: str = "") -> ModelInfo:
     config = model.config.get_text_config()
     quantizer = getattr(model, "hf_quantizer", None)
     method = quantizer.quantization_config.quant_method if quantizer else None
@@ -42,11 +37,11 @@ def describe(
 def weights_bytes(model: torch.nn.Module) -> int:
     """Packed weights count as packed, with their scales, and tied ones count once."""
     roots = [*model.parameters(), *model.buffers(), *model.modules()]
-    sizes = {(tensor.device, tensor.data_ptr()): tensor.nbytes for root in roots for tensor in _plain_tensors(root)}
+    sizes = {(tensor.device, tensor.data_ptr()): tensor.nbytes for root in roots for tensor in _stored_tensors(root)}
     return sum(sizes.values())
 
 
-def _plain_tensors(value: Any) -> Iterator[torch.Tensor]:
+def _stored_tensors(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, dict):
         inner = list(value.values())
     elif hasattr(value, "__tensor_flatten__"):
@@ -58,4 +53,4 @@ def _plain_tensors(value: Any) -> Iterator[torch.Tensor]:
         inner = [getattr(value, name, None) for name in _SIDE_TABLES]
     for entry in inner:
         if entry is not None:
-            yield from _plain_tensors(entry)
+            yield from _stored_tensors(entry)

@@ -138,6 +138,7 @@ class LoadPlan:
 
 
 def plan_load(settings: ModelSettings) -> LoadPlan:
+    """Raises `StartError` for all that is wrong whatever the model."""
     options = _read_options(settings.engine_option)
     quantization = None if settings.quantize is None else parse_quantization(settings.quantize)
     for name, needed in _NEEDS_QUANTIZE.items():
@@ -168,8 +169,8 @@ def _read_options(given: dict[str, Any]) -> LoadOptions:
             raise StartError(f"The engine option {name} {_REFUSED[name]}. Drop the option.")
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
-            mend = f"Did you mean {close[0]}?" if close else f"It has {', '.join(sorted(known))}."
-            raise StartError(f"The transformers engine has no option {name!r}. {mend}")
+            fix = f"Did you mean {close[0]}?" if close else f"It has {', '.join(sorted(known))}."
+            raise StartError(f"The transformers engine has no option {name!r}. {fix}")
     try:
         return LoadOptions.model_validate({name: given[name] for name in given if name not in ENGINE_OWN_OPTIONS})
     except ValidationError as error:

@@ -32,11 +32,6 @@ from tokenspool_worker.engines.transformers.loading.packed import load_packed, p
 log = logging.getLogger(__name__)
 
 
-def check_options(settings: ModelSettings) -> None:
-    """Raise `StartError` for all that is wrong whatever the model."""
-    plan_load(settings)
-
-
 def check_model(source: Source, settings: ModelSettings) -> PreTrainedConfig | None:
     """Raise `StartError` for all that shows without the weights. The config is None for a GGUF file, which holds it."""
     plan = plan_load(settings)

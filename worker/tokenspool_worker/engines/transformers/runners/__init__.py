@@ -1,1 +1,1 @@
-"""The ways to compute a step, and the probe that chooses among them."""
+"""The ways to compute a step, and the probe that checks them."""

@@ -33,7 +33,7 @@ class Probe:
         draw = random.Random(0)
         self._texts = [[draw.randrange(vocab_size) for _ in range(min(_LENGTH, context))] for _ in range(2)]
         self._tolerance = _TOLERANCE[torch.float32 if widen else model.dtype]
-        self._routes = any("expert" in name for name, _ in model.named_modules())
+        self._has_experts = any("expert" in name for name, _ in model.named_modules())
         # Only eager attention honours everything that a model asks for, such as capped scores.
         with torch.no_grad(), _eager_attention(model), _Float32Maths() if widen else nullcontext():
             logits = model(input_ids=torch.tensor(self._texts, device=model.device), use_cache=False).logits
@@ -57,7 +57,7 @@ class Probe:
         for index in range(2):
             runner.forget(str(index))
         # Rounding alone makes the odd row much worse, and in a mixture of experts sends it to another expert.
-        outliers = [] if self._routes else [np.concatenate(errors).max() / 4]
+        outliers = [] if self._has_experts else [np.concatenate(errors).max() / 4]
         error = float(np.max([*map(np.median, errors), *outliers]))
         log.debug("The %s kernels' logits are within %.3f%% of the stock model's.", runner.name, 100 * error)
         if not error <= max(tolerance, self._tolerance):

@@ -22,7 +22,7 @@ class _State:
     cache: Any = None
 
 
-class PlainRunner:
+class UnbatchedRunner:
     """Pages only count towards the memory budget here."""
 
     name = "unbatched"

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-_MEMORY = 0.97
+_DECAY = 0.97
 _PRIOR_WEIGHT = 3
 
 
@@ -20,7 +20,7 @@ class HitRate:
         return (self._hits + _PRIOR_WEIGHT * self._prior) / (self._trials + _PRIOR_WEIGHT)
 
     def observe(self, hit: bool) -> None:
-        self.fade(_MEMORY)
+        self.fade(_DECAY)
         self._hits += hit
         self._trials += 1
 
@@ -30,13 +30,15 @@ class HitRate:
 
 
 @dataclass(frozen=True, slots=True)
-class Guess:
+class DraftToken:
+    """A drafted token, and the hit rates of tokens like it."""
+
     token: int
     # The first is the best predictor of this guess, given that those before it are right. All learn from it.
     rates: tuple[HitRate, ...]
 
     @property
-    def odds(self) -> float:
+    def chance(self) -> float:
         return self.rates[0].value
 
 

@@ -10,7 +10,7 @@ from tokenspool_worker.engines.decoding.continuation import Continuation
 from tokenspool_worker.engines.decoding.logits import Row
 from tokenspool_worker.engines.decoding.sequence import Sequence
 from tokenspool_worker.engines.transformers.runners.runner import Chunk, Runner
-from tokenspool_worker.engines.transformers.speculation.estimates import Guess, HitRate, StepCost
+from tokenspool_worker.engines.transformers.speculation.estimates import DraftToken, HitRate, StepCost
 
 # A match's length, and the first estimate of how often the token after such a match repeats.
 _PRIORS = {1: 0.15, 2: 0.3, 3: 0.45, 4: 0.55, 6: 0.65, 8: 0.75, 12: 0.85, 20: 0.9}
@@ -27,7 +27,7 @@ class NgramProposer:
         # A character for each token, so that `str.rfind` does the search and no index is needed.
         self._texts: dict[str, str] = {}
 
-    def propose(self, sequence: Sequence, count: int) -> list[Guess]:
+    def propose(self, sequence: Sequence, count: int) -> list[DraftToken]:
         text = self._texts.get(sequence.id, "")
         text = self._texts[sequence.id] = text + "".join(map(chr, sequence.tokens[len(text) :]))
         matched, after = 0, len(text) - 1
@@ -41,7 +41,7 @@ class NgramProposer:
         # A match that runs into the end is a loop, which is expected to go round again.
         following = text[after : after + count]
         return [
-            Guess(ord(following[index % len(following)]), self._rates[min(matched + index, _LONGEST)])
+            DraftToken(ord(following[index % len(following)]), self._rates[min(matched + index, _LONGEST)])
             for index in range(count)
         ]
 
@@ -94,7 +94,9 @@ class DraftModel:
             progress.computed = (index + 1) * size
         return len(sequence.tokens) - progress.computed
 
-    def guess(self, drafts: abc.Mapping[Continuation, list[Guess]]) -> dict[Continuation, tuple[Guess, float]]:
+    def guess(
+        self, drafts: abc.Mapping[Continuation, list[DraftToken]]
+    ) -> dict[Continuation, tuple[DraftToken, float]]:
         """One more token for each draft, with its confidence. A sequence with a long backlog only catches up."""
         chunks, budget = {}, max(self._step_tokens, len(drafts))
         for continuation, draft in drafts.items():
@@ -115,7 +117,7 @@ class DraftModel:
     def close(self) -> None:
         self._runner.close()
 
-    def _chunk(self, sequence: Sequence, draft: list[Guess], budget: int) -> Chunk:
+    def _chunk(self, sequence: Sequence, draft: list[DraftToken], budget: int) -> Chunk:
         if draft:
             return Chunk(sequence.id, [draft[-1].token], len(sequence.tokens) + len(draft) - 1, sequence.pages, 1)
         start = self._progress[sequence.id].computed
@@ -134,13 +136,13 @@ class DraftModel:
         else:
             progress.guessed += chunk.tokens
 
-    def _pick(self, continuation: Continuation, row: Row, position: int) -> tuple[Guess, float]:
+    def _pick(self, continuation: Continuation, row: Row, position: int) -> tuple[DraftToken, float]:
         logits = row[: self._vocab_size]
         if not np.isfinite(top := logits.max()):
-            return Guess(0, (self._by_confidence[0], self.hit_rate)), 0.0
+            return DraftToken(0, (self._by_confidence[0], self.hit_rate)), 0.0
         # With the target's own noise, the two models agree far more often than two independent draws would.
         token = continuation.sampler.pick(logits, position)
         weights = np.exp(logits - top)
         confidence = float(weights[token] / weights.sum())
         rate = self._by_confidence[min(int(confidence * _CONFIDENCE_BINS), _CONFIDENCE_BINS - 1)]
-        return Guess(token, (rate, self.hit_rate)), confidence
+        return DraftToken(token, (rate, self.hit_rate)), confidence

@@ -1,7 +1,7 @@
 """Decides which sequences get drafts, from where, and how long.
 
-A drafted token is worth its place when its chance of being accepted exceeds the tokens that the batch would have made
-in the time that it adds to the step. In a batch that is already compute-bound, almost none is.
+A drafted token is worth its place when its chance of being accepted exceeds the tokens that the running batch would
+have made in the time that it adds to the step. In a step that is already compute-bound, almost none is.
 """
 
 import math
@@ -12,7 +12,7 @@ from operator import mul
 from tokenspool_worker.engines.decoding.continuation import Continuation
 from tokenspool_worker.engines.decoding.sequence import Sequence
 from tokenspool_worker.engines.transformers.scheduler import Scheduler, Span
-from tokenspool_worker.engines.transformers.speculation.estimates import Guess, StepCost
+from tokenspool_worker.engines.transformers.speculation.estimates import DraftToken, StepCost
 from tokenspool_worker.engines.transformers.speculation.proposers import DraftModel, NgramProposer
 
 _LONGEST_DRAFT = 15
@@ -20,10 +20,10 @@ _LONGEST_DRAFT = 15
 _LEAST_CHANCE = 0.1
 # The number of steps over which reading a backlog has to pay for itself.
 _HORIZON = 64
-# While the draft model rests, its record fades, so that it is tried again.
-_RESTING_MEMORY = 0.99
+# While the draft model is unused, its hit rate fades, so that it is tried again.
+_UNUSED_DECAY = 0.99
 
-Drafts = dict[Continuation, list[Guess]]
+Drafts = dict[Continuation, list[DraftToken]]
 
 
 class Speculator:
@@ -44,7 +44,7 @@ class Speculator:
         self._model = model
         self._length = length
         self._confidence = confidence
-        self._guesses: dict[str, list[Guess]] = {}
+        self._guesses: dict[str, list[DraftToken]] = {}
 
     def propose(self, spans: list[Span], continuations: abc.Mapping[str, Continuation]) -> dict[str, list[int]]:
         """Drafts to follow these spans, by sequence id, with pages reserved for them."""
@@ -53,8 +53,8 @@ class Speculator:
             return {}
         tokens = sum(span.end - span.start for span in spans)
         spare = self._scheduler.budget - tokens
-        flowing = [continuations[each.sequence.id] for each in spans if each.start == len(each.sequence.tokens) - 1]
-        limits = {each: min(self._length or _LONGEST_DRAFT, each.remaining - 1, spare) for each in flowing}
+        decoding = [continuations[each.sequence.id] for each in spans if each.start == len(each.sequence.tokens) - 1]
+        limits = {each: min(self._length or _LONGEST_DRAFT, each.remaining - 1, spare) for each in decoding}
         limits = {each: limit for each, limit in limits.items() if limit > 0}
         drafts = {each: self._ngrams.propose(each.sequence, n) if self._ngrams else [] for each, n in limits.items()}
         if self._model and drafts:
@@ -81,11 +81,11 @@ class Speculator:
             self._model.close()
 
     def _select(self, drafts: Drafts, tokens: int, spare: int) -> dict[Continuation, int]:
-        """Take the likeliest guesses of the whole batch while each raises the expected tokens a second."""
+        """Take the likeliest guesses of all sequences while each raises the expected tokens a second."""
         chances = [
             (chance, continuation)
             for continuation, draft in drafts.items()
-            for chance in accumulate((guess.odds for guess in draft), mul)
+            for chance in accumulate((guess.chance for guess in draft), mul)
         ]
         chances.sort(key=lambda pair: -pair[0])
         lengths: dict[Continuation, int] = {}
@@ -108,14 +108,14 @@ class Speculator:
         drafts: Drafts = {}
         for continuation, copy in copied.items():
             sequence = continuation.sequence
-            if (copy and copy[0].odds >= model.hit_rate.value) or len(sequence.tokens) >= model.context:
+            if (copy and copy[0].chance >= model.hit_rate.value) or len(sequence.tokens) >= model.context:
                 continue
             reading = model.cost.seconds(model.backlog(sequence)) / min(continuation.remaining, _HORIZON)
             price = self._price(tokens, tokens, reading + model.cost.seconds(len(copied)) / len(copied))
-            if self._length or model.hit_rate.value - (copy[0].odds if copy else 0) / 2 > price:
+            if self._length or model.hit_rate.value - (copy[0].chance if copy else 0) / 2 > price:
                 drafts[continuation] = []
         if not drafts:
-            model.hit_rate.fade(_RESTING_MEMORY)
+            model.hit_rate.fade(_UNUSED_DECAY)
         growing = dict(drafts)
         while growing:
             guesses = model.guess(growing)
@@ -123,26 +123,27 @@ class Speculator:
                 if confidence >= (self._confidence or 0):
                     drafts[continuation].append(guess)
             drafted = sum(map(len, drafts.values()))
-            expected = tokens + sum(sum(accumulate((g.odds for g in draft), mul)) for draft in drafts.values())
+            expected = tokens + sum(sum(accumulate((g.chance for g in draft), mul)) for draft in drafts.values())
             price = self._price(expected, tokens + drafted, model.cost.seconds(len(growing)) / len(growing))
             growing = {
                 each: drafts[each]
                 for each, (_, confidence) in guesses.items()
-                if confidence >= (self._confidence or 0) and self._goes_on(model, each, drafts[each], limits, price)
+                if confidence >= (self._confidence or 0)
+                and self._keeps_drafting(model, each, drafts[each], limits, price)
             }
         return {continuation: draft for continuation, draft in drafts.items() if draft}
 
-    def _goes_on(
+    def _keeps_drafting(
         self,
         model: DraftModel,
         continuation: Continuation,
-        draft: list[Guess],
+        draft: list[DraftToken],
         limits: dict[Continuation, int],
         price: float,
     ) -> bool:
         sequence, length = continuation.sequence, len(draft)
         if length >= min(limits[continuation], model.context - len(sequence.tokens)):
             return False
-        if not self._length and math.prod(guess.odds for guess in draft) * model.hit_rate.value <= price:
+        if not self._length and math.prod(guess.chance for guess in draft) * model.hit_rate.value <= price:
             return False
         return self._scheduler.room_for_draft(sequence, length + 1) > length

@@ -1,20 +1,36 @@
-"""Checks of the settings for the engines that are built on another server or its library."""
+"""Checks of the settings and the model, for the engines that are built on another server or its library."""
 
 from collections.abc import Mapping
 from typing import Literal
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.checkpoints.encoders import encoder_kind
+from tokenspool_worker.checkpoints.sources import Source
 
 Speculation = Literal["ngram", "draft", "off"]
 
 
-def refuse_settings(engine: str, settings: ModelSettings, mends: Mapping[str, str]) -> None:
-    """Stop the start where one of the settings named in `mends` is not at its default."""
-    for name, mend in mends.items():
+def check_shared_settings(engine: str, settings: ModelSettings, fixes: Mapping[str, str]) -> None:
+    """Check what all these engines check, and refuse the settings in `fixes` too."""
+    refuse_settings(engine, settings, {**fixes, "kernels": "Only the transformers engine has a choice of CPU kernels."})
+    choose_speculation(settings)
+    gpu_index(settings)
+
+
+def check_generator(source: Source) -> None:
+    if source.gguf_file:
+        raise StartError(f"{source.name} is a GGUF file. Use --engine llama-server.")
+    if encoder_kind(source):
+        raise StartError(f"{source.name} does not generate text. Use --engine transformers to embed or rerank.")
+
+
+def refuse_settings(engine: str, settings: ModelSettings, fixes: Mapping[str, str]) -> None:
+    """Stop the start where one of the settings named in `fixes` is not at its default."""
+    for name, fix in fixes.items():
         value = getattr(settings, name)
         if value != ModelSettings.model_fields[name].default:
-            raise StartError(f"The {engine} engine cannot honour --{name.replace('_', '-')} {value}. {mend}")
+            raise StartError(f"The {engine} engine cannot honour --{name.replace('_', '-')} {value}. {fix}")
 
 
 def choose_speculation(settings: ModelSettings) -> Speculation:

@@ -36,7 +36,7 @@ class Answer:
         return bool(self.finish or self.error)
 
 
-class Driver:
+class Stepper:
     def __init__(self, loaded):
         self.info, self.tokenizer, self.engine = loaded.info, loaded.tokenizer, loaded.engine
         self.running = {}
