@@ -17,6 +17,7 @@ lint: setup-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	luacheck --quiet shared
 
 test: lint
 	$(BIN)/pytest $(ARGS)

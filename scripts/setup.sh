@@ -58,10 +58,10 @@ install_project() {
     printf '%s\n' "$wanted" >"$stamp"
 }
 
-brew_redis() {
+brew_install() {
     has brew || return 1
-    say "Installing redis with Homebrew."
-    brew install redis
+    say "Installing $1 with Homebrew."
+    brew install "$1"
 }
 
 conda_redis() {
@@ -79,12 +79,13 @@ conda_redis() {
 install_redis() {
     if has redis-server || has valkey-server || [ -x "$venv/bin/redis-server" ]; then return; fi
     say "Neither redis-server nor valkey-server is on PATH."
-    apt_install redis-server || brew_redis || conda_redis ||
+    apt_install redis-server || brew_install redis || conda_redis ||
         fail "Redis could not be installed. Install redis-server or valkey-server, and run this again."
 }
 
-# The tests compile the CPU kernels and open the console. What cannot be had here fails its tests, by name.
+# The checks lint the Lua, compile the CPU kernels and open the console. What cannot be had fails its check, by name.
 install_test_programs() {
+    has luacheck || apt_install lua-check || brew_install luacheck || say "luacheck was not found. Install it to lint."
     has cc || apt_install build-essential || say "No C compiler was found. Install gcc or clang."
     has chromium || has chromium-browser || has google-chrome || [ -d "/Applications/Google Chrome.app" ] ||
         apt_install chromium || say "Chromium was not found. Install it for the console's tests."

@@ -1,8 +1,8 @@
-"""What a completed job produced, in no protocol's spelling."""
+"""What a completed job produced, in no protocol's form."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
 from tokenspool_shared.frozen import Frozen
 
@@ -67,4 +67,3 @@ class Reranked(Frozen):
 
 
 Output = Generated | Embedded | Reranked
-OUTPUT: TypeAdapter[Output] = TypeAdapter(Annotated[Output, Field(discriminator="kind")])

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 import redis
 
-from tokenspool_shared.store.jobs.claims import TASK_NAME, queue_name
+from tokenspool_shared.store.constants import TASK_NAME
+from tokenspool_shared.store.jobs.claims import queue_name
 
 # Each fault's lane and weight.
 KINDS = {

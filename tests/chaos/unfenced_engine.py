@@ -5,7 +5,7 @@ import hashlib
 from tests.support import scripted_engine
 from tokenspool_shared.store.jobs import claims
 
-_CUTS = {"return job.claim == write.claim": "return true", "if seq == write.seq then": "if true then"}
+_CUTS = {"and job.claim == write.claim then": "then", "if seq == write.seq then": "if true then"}
 
 
 def load(settings):

@@ -17,7 +17,8 @@ from tokenspool_api.jobs.runner import JobRunner
 from tokenspool_shared.errors import Problem, Refusal, StoreUnavailable
 from tokenspool_shared.store.batches.files import FileStore
 from tokenspool_shared.store.batches.records import BatchError, BatchRecord, EndedJob, Ending, LineKey, Progress, Step
-from tokenspool_shared.store.batches.store import UNCLAIMED, BatchStore, outbox_of
+from tokenspool_shared.store.batches.store import BatchStore, outbox_of
+from tokenspool_shared.store.constants import UNCLAIMED
 from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.jobs.records import new_job_id
 from tokenspool_shared.store.jobs.subscriber import Subscriber

@@ -13,7 +13,7 @@ from tokenspool_api.http.gate import Caller
 from tokenspool_shared.errors import ProblemError, Refusal, StoreFull, StoreUnavailable
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.store.batches.records import BatchRecord, NewBatch
-from tokenspool_shared.store.batches.store import BatchStore, BatchVerdict
+from tokenspool_shared.store.batches.store import BatchStore, CreateResult
 from tokenspool_shared.store.database import AsyncDatabase
 
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}
@@ -105,20 +105,20 @@ class BatchIntake:
 
     async def _store(self, batch: NewBatch, defaults: dict[str, Any], caller: Caller) -> BatchRecord:
         settings = self._settings
-        verdict, record = await self._batches.create(
+        result, record = await self._batches.create(
             batch, defaults, caller.scope, settings.max_active_batches, settings.max_redis_fill
         )
         if record is None:
-            raise self._refusal(verdict, batch)
+            raise self._refusal(result, batch)
         if settings.wait_replicas and not await self._database.replicated(settings.wait_replicas):
-            if verdict == "created":
+            if result == "created":
                 await self._batches.cancel(record.id, None, disown=True)
             message = f"The batch did not reach {settings.wait_replicas} Redis replicas, so it was not accepted."
             raise StoreUnavailable("not_replicated", message)
         return record
 
-    def _refusal(self, verdict: BatchVerdict, batch: NewBatch) -> ProblemError:
-        match verdict:
+    def _refusal(self, result: CreateResult, batch: NewBatch) -> ProblemError:
+        match result:
             case "conflict":
                 message = "This Idempotency-Key was used with another request. Use a new key for a new batch."
                 return Refusal("idempotency_conflict", message, status=409)

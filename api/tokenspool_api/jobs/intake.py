@@ -12,13 +12,13 @@ from tokenspool_api.jobs.dialect import JobBody
 from tokenspool_shared.errors import ProblemError, Refusal, StoreFull, StoreUnavailable
 from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest, Priority
 from tokenspool_shared.settings.api import ApiSettings
+from tokenspool_shared.store.constants import WEBHOOK_OUTBOX
 from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.jobs.records import Envelope, JobRecord, Submission
-from tokenspool_shared.store.jobs.store import Admission, JobStore, Verdict
+from tokenspool_shared.store.jobs.store import Admission, JobStore, SubmitResult
 
 logger = logging.getLogger(__name__)
 
-WEBHOOK_OUTBOX = "webhooks"
 
 # A shorter prefix is cheaper to compute again than to route by.
 _SHORTEST_PREFIX = 128
@@ -111,19 +111,19 @@ class Intake:
         submission = await self.prepare(body, caller, idempotency_key)
         declared = self._catalog.is_declared(submission.model)
         admission = Admission(settings.max_queued_jobs, settings.max_redis_fill, caller.max_queued, declared)
-        verdict, record = await self._jobs.submit(submission, admission)
+        result, record = await self._jobs.submit(submission, admission)
         if record is None:
-            raise self._refusal(verdict, submission.model, caller)
+            raise self._refusal(result, submission.model, caller)
         if settings.wait_replicas and not await self._database.replicated(settings.wait_replicas, record.id):
-            if verdict == "created":
+            if result == "created":
                 await self._jobs.cancel(record.id, erase=True)
             message = f"The job did not reach {settings.wait_replicas} Redis replicas, so it was not accepted."
             raise StoreUnavailable("not_replicated", message)
         logger.debug("Job accepted", extra={"job_id": record.id})
         return record
 
-    def _refusal(self, verdict: Verdict, model: str, caller: Caller) -> ProblemError:
-        match verdict:
+    def _refusal(self, result: SubmitResult, model: str, caller: Caller) -> ProblemError:
+        match result:
             case "conflict":
                 message = "This Idempotency-Key was used with another body. Use a new key for a new job."
                 return Refusal("idempotency_conflict", message, status=409)

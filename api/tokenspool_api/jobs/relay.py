@@ -39,11 +39,11 @@ class _Cursor:
     def take_page(self, page: LogPage) -> list[LogEntry]:
         """A page's new events. It begins with the last one sent, which shows whether the log was replaced."""
         entries = page.entries
-        if not entries and page.finished and page.last_seq > self.seq:
+        if not entries and page.finished and page.seq > self.seq:
             # A deleted job, or a batch's line, has no log left but still ends its streams.
-            return [LogEntry(page.last_seq, 0, "done", b"{}")]
+            return [LogEntry(page.seq, 0, "done", b"{}")]
         replaced = bool(entries) and entries[0] != self._last if self._last else self.seq in page.reused
-        if replaced or page.last_seq < self.seq:
+        if replaced or page.seq < self.seq:
             message = f"The job's log no longer holds event {self.seq} as it was sent. Read the job from its start."
             raise Refusal("stream_diverged", message, status=409)
         if entries and entries[0].seq == self.seq:
@@ -51,7 +51,7 @@ class _Cursor:
         if entries:
             self.seq, self._last = entries[-1].seq, entries[-1]
         elif page.finished:
-            return [LogEntry(page.last_seq, 0, "done", b"{}")]
+            return [LogEntry(page.seq, 0, "done", b"{}")]
         return entries
 
 
@@ -121,7 +121,7 @@ class Relay:
                         page = await self._read_page(job_id, cursor.seq, listener)
                         in_step = page is not None
                         entries = cursor.take_page(page) if page else []
-                        if page and cursor.seq < page.last_seq:
+                        if page and cursor.seq < page.seq:
                             listener.mark_stale()
                         elif page and page.position and page.position != position:
                             position = page.position

@@ -11,8 +11,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from tokenspool_shared.jobs import ACTIVE, STATUSES
+from tokenspool_shared.store.constants import BUCKETS
 from tokenspool_shared.store.fleet.store import KnownModel
-from tokenspool_shared.store.fleet.totals import BUCKETS, Totals
+from tokenspool_shared.store.fleet.totals import Totals
 from tokenspool_shared.workers import WorkerReport, WorkerState
 
 OUTCOMES = tuple(status for status in STATUSES if status not in ACTIVE)

@@ -11,7 +11,8 @@ from starlette.routing import BaseRoute, Match, Route
 from starlette.types import Scope
 
 from tokenspool_api.http.gate import NOBODY
-from tokenspool_shared.store.fleet.totals import BUCKETS, Field, TotalsStore
+from tokenspool_shared.store.constants import BUCKETS
+from tokenspool_shared.store.fleet.totals import Field, TotalsStore
 
 logger = logging.getLogger(__name__)
 

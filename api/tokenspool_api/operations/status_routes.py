@@ -32,8 +32,9 @@ def _alias_view(name: str, alias: Alias, models: Sequence[KnownModel]) -> dict[s
     """The counts are those of its models together, and the context is the least of theirs."""
     serving = [model for model in models if alias.models.get(model.name)]
     info = min((model.info for model in serving if model.info), key=lambda info: info.context, default=None)
-    counts = (sum(getattr(model, count) for model in serving) for count in ("workers", "queued", "running"))
-    return _model_view(KnownModel(name, info, *counts)) | {"alias_of": alias.models}
+    counts = {count: sum(getattr(model, count) for model in serving) for count in ("workers", "queued", "running")}
+    together = KnownModel(name=name, **counts).model_copy(update={"info": info})
+    return _model_view(together) | {"alias_of": alias.models}
 
 
 async def _views(catalog: Catalog) -> dict[str, dict[str, Any]]:

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from tokenspool_api.batches.views import Batch, batch_view
 from tokenspool_api.jobs.dialect import Dialects
 from tokenspool_api.jobs.housekeeping import wait_at_most
-from tokenspool_api.jobs.intake import WEBHOOK_OUTBOX
 from tokenspool_api.webhooks.guard import AddressGuard
 from tokenspool_api.webhooks.sender import Failure, Sender, direct_transport
 from tokenspool_api.webhooks.signing import owner_key, signed_headers
 from tokenspool_shared.errors import StoreUnavailable
 from tokenspool_shared.jobs import Delivery, Job
 from tokenspool_shared.settings.api import ApiSettings
-from tokenspool_shared.store.batches.store import ID_PREFIX, BatchStore
+from tokenspool_shared.store.batches.store import BatchStore
+from tokenspool_shared.store.constants import BATCH_ID_PREFIX, WEBHOOK_OUTBOX
 from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.jobs.store import JobStore
 from tokenspool_shared.store.jobs.subscriber import Subscriber
@@ -71,8 +71,9 @@ class Deliveries:
         self._changed.clear()
         wait = None
         if room := min(_CLAIMS_AT_ONCE, _AT_ONCE - len(self._attempts)):
-            due, wait = await self._store.claim(room, self._settings.webhook_timeout + self._settings.lease)
-            for subject_id in due:
+            due = await self._store.claim(room, self._settings.webhook_timeout + self._settings.lease)
+            wait = due.wait
+            for subject_id in due.ids:
                 attempt = asyncio.create_task(self._attempt(subject_id), name=f"webhook {subject_id}")
                 self._attempts.add(attempt)
                 attempt.add_done_callback(self._on_done)
@@ -96,7 +97,7 @@ class Deliveries:
         return await self._settle(subject_id, payload.delivery, failure)
 
     async def _read_payload(self, subject_id: str) -> _Payload | None:
-        if subject_id.startswith(ID_PREFIX):
+        if subject_id.startswith(BATCH_ID_PREFIX):
             batch = await BatchStore(self._database).read(subject_id, None)
             return _payload(batch.owner, batch_view(batch)) if batch else None
         job = await JobStore(self._database).read(subject_id)

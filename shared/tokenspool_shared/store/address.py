@@ -71,7 +71,7 @@ class Address:
         return {"password": self.sentinel_password, "socket_timeout": timeout, "socket_connect_timeout": timeout, **tls}
 
     def broker_url(self) -> str:
-        """The same place in kombu's spelling."""
+        """The address as kombu writes it."""
         login = f"{quote(self.username or '', safe='')}:{quote(self.password, safe='')}@" if self.password else ""
         if self.socket_path:
             return f"redis+socket://{login}{self.socket_path}?virtual_host={self.db}"

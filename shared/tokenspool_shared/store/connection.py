@@ -1,8 +1,10 @@
 """Clients for the Redis that the settings name, and the checks that a process makes of it at start."""
 
+import asyncio
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any, cast
 
@@ -15,7 +17,7 @@ from redis.backoff import NoBackoff
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.store import StoreSettings
 from tokenspool_shared.store.address import Address
-from tokenspool_shared.store.keys import key
+from tokenspool_shared.store.core import key
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +61,23 @@ def connect(settings: StoreSettings) -> redis.Redis:
 
 def connect_async(settings: StoreSettings) -> redis.asyncio.Redis:
     return cast(redis.asyncio.Redis, _client(redis.asyncio, settings))
+
+
+@contextmanager
+def cancellable() -> Iterator[None]:
+    """Raise a cancellation that arrived within the block and was swallowed there.
+
+    redis-py sends through `asyncio.wait_for`, which on Python 3.11 drops a cancellation that comes just as the send
+    ends. A client's job would then outlive it, and a stopping process would wait for ever for its duties.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+    before = task.cancelling()
+    try:
+        yield
+    finally:
+        if task.cancelling() > before:
+            raise asyncio.CancelledError
 
 
 def wait_for_redis(settings: StoreSettings) -> None:

@@ -1,4 +1,4 @@
-"""Running scripts and commands, with every way in which Redis can be away turned into one error."""
+"""Runs scripts and commands, and turns every outage of Redis into `StoreUnavailable`."""
 
 import asyncio
 import time
@@ -12,10 +12,8 @@ from redis.exceptions import NoScriptError
 from tokenspool_shared.errors import StoreFull, StoreUnavailable
 from tokenspool_shared.settings.store import StoreSettings
 from tokenspool_shared.store.address import Address
-from tokenspool_shared.store.cancellation import cancellable
-from tokenspool_shared.store.connection import connect, connect_async
-from tokenspool_shared.store.keys import key
-from tokenspool_shared.store.script import Script, encode_arguments
+from tokenspool_shared.store.connection import cancellable, connect, connect_async
+from tokenspool_shared.store.core import Script, T, encode_arguments, key
 
 # Replies of a server that runs but cannot serve just now. Inside a script they come wrapped in other text.
 _PASSING = ("read only replica", "MISCONF", "BUSY", "NOREPLICAS", "Link with MASTER", "UNBLOCKED", "LOADING")
@@ -39,18 +37,18 @@ def _translated() -> Iterator[None]:
 
 
 class Database:
-    """For a worker's threads."""
+    """Redis for a worker's threads."""
 
     def __init__(self, settings: StoreSettings) -> None:
         self.client = connect(settings)
         self._db = Address.of(settings).db
 
-    def run(self, script: Script, arguments: Mapping[str, Any], *values: str | bytes) -> Any:
+    def run(self, script: Script[T], arguments: Mapping[str, Any], *values: str | bytes) -> T:
         argv = (encode_arguments(arguments), self._db, *values)
         try:
-            return self.command("EVALSHA", script.sha, 0, *argv)
+            return script.parse(self.command("EVALSHA", script.sha, 0, *argv))
         except NoScriptError:
-            return self.command("EVAL", script.source, 0, *argv)
+            return script.parse(self.command("EVAL", script.source, 0, *argv))
 
     def command(self, *words: Any) -> Any:
         with _translated():
@@ -65,7 +63,7 @@ class Database:
 
 
 class AsyncDatabase:
-    """For the API. After a timeout it refuses at once for a moment, so that requests do not pile up on a dead link."""
+    """Redis for the API. After a timeout it fails at once for a moment, so that no requests pile up."""
 
     def __init__(self, settings: StoreSettings) -> None:
         self.client = connect_async(settings)
@@ -74,12 +72,12 @@ class AsyncDatabase:
         self._rest_until = 0.0
         self._closing: asyncio.Task[None] | None = None
 
-    async def run(self, script: Script, arguments: Mapping[str, Any], *values: str | bytes) -> Any:
+    async def run(self, script: Script[T], arguments: Mapping[str, Any], *values: str | bytes) -> T:
         argv = (encode_arguments(arguments), self._db, *values)
         try:
-            return await self.command("EVALSHA", script.sha, 0, *argv)
+            return script.parse(await self.command("EVALSHA", script.sha, 0, *argv))
         except NoScriptError:
-            return await self.command("EVAL", script.source, 0, *argv)
+            return script.parse(await self.command("EVAL", script.source, 0, *argv))
 
     async def command(self, *words: Any) -> Any:
         if time.monotonic() < self._rest_until:

@@ -5,8 +5,9 @@ import pytest
 from tests.support.fleet import ADMIN_KEY, ENDLESS, Scrape, admin, ok
 from tests.support.processes import wait_until
 from tokenspool_shared.settings.store import StoreSettings
+from tokenspool_shared.store.constants import BUCKETS
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.fleet.totals import BUCKETS, TotalsStore
+from tokenspool_shared.store.fleet.totals import TotalsStore
 
 ODD_NAME = 'odd "name" \\ é'
 

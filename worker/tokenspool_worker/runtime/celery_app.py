@@ -13,7 +13,8 @@ from kombu import Queue
 from tokenspool_shared.settings.store import StoreSettings
 from tokenspool_shared.settings.worker import WorkerSettings
 from tokenspool_shared.store.address import Address
-from tokenspool_shared.store.jobs.claims import TASK_NAME, queue_name
+from tokenspool_shared.store.constants import TASK_NAME
+from tokenspool_shared.store.jobs.claims import queue_name
 
 # The store counts the slots. Threads are made only as needed, so this just has to exceed any slot count.
 _THREADS = 2048

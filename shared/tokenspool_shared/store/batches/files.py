@@ -1,23 +1,16 @@
-"""Files, kept as lists of chunks. An `owner` of None stands for every owner."""
+"""Files, kept as lists of chunks."""
 
 import secrets
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from tokenspool_shared.errors import Refusal, StoreFull, StoreUnavailable
-from tokenspool_shared.frozen import Frozen
-from tokenspool_shared.store.batches.indexes import read_record, record_fields, timed_id, walk_index
+from tokenspool_shared.store.batches.indexes import IndexedStore, timed_id
+from tokenspool_shared.store.constants import CHUNK_BYTES
+from tokenspool_shared.store.core import Reply, Script, key
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.keys import key
-from tokenspool_shared.store.script import Script
 
-_APPEND, _ADD, _DELETE = (
-    Script("bulk/indexes", "bulk/files", f"bulk/file_{name}") for name in ("append", "add", "delete")
-)
-# Just under a size class of Redis's allocator, which would otherwise round each chunk up by a quarter.
-CHUNK_BYTES = 2**18 - 64
 _MOST_CHUNKS = 64
-_UPLOAD_PATIENCE_S = 600
 
 
 def new_file_id() -> str:
@@ -37,7 +30,7 @@ class Content:
     chunks: int
 
 
-class FileRecord(Frozen):
+class FileRecord(Reply):
     id: str
     owner: str
     filename: str
@@ -47,6 +40,11 @@ class FileRecord(Frozen):
     expires_at: float
     content: str
     chunks: int
+
+
+_APPEND = Script[str]("batches.files.append")
+_COMPLETE = Script[FileRecord | None]("batches.files.complete")
+_DELETE = Script[bool | None]("batches.files.delete")
 
 
 class Upload:
@@ -70,23 +68,21 @@ class Upload:
         """A batch keeps its file past `ttl`, but not past `lifetime`."""
         if self._buffer:
             await self._store_chunk()
-        file_id = new_file_id()
         file = {"owner": owner, "filename": filename, "purpose": purpose, "bytes": self.size}
         file |= {"content": self._name, "chunks": self._chunks}
-        flat = await self._database.run(_ADD, {"id": file_id, "file": file, "ttl": ttl, "lifetime": lifetime})
-        if flat is None:
-            raise self._lost()
-        return FileRecord.model_validate(record_fields(file_id, flat))
+        arguments = {"id": new_file_id(), "file": file, "ttl": ttl, "lifetime": lifetime}
+        if record := await self._database.run(_COMPLETE, arguments):
+            return record
+        raise self._lost()
 
     async def discard(self) -> None:
         await self._database.command("UNLINK", key("content", self._name))
 
     async def _store_chunk(self) -> None:
         arguments = {"content": self._name, "index": self._chunks, "max_fill": self._max_fill}
-        chunk = bytes(self._buffer[:CHUNK_BYTES])
-        verdict = await self._database.run(_APPEND, arguments | {"patience": _UPLOAD_PATIENCE_S}, chunk)
-        if verdict != b"stored":
-            raise StoreFull if verdict == b"store_full" else self._lost()
+        result = await self._database.run(_APPEND, arguments, bytes(self._buffer[:CHUNK_BYTES]))
+        if result != "stored":
+            raise StoreFull if result == "store_full" else self._lost()
         del self._buffer[:CHUNK_BYTES]
         self._chunks += 1
 
@@ -94,17 +90,8 @@ class Upload:
         return StoreUnavailable("upload_lost", "The start of the upload was lost, after a long pause or a failover.")
 
 
-class FileStore:
-    def __init__(self, database: AsyncDatabase) -> None:
-        self._database = database
-
-    async def read(self, file_id: str, owner: str | None) -> FileRecord | None:
-        fields = await read_record(self._database, "file", file_id, owner)
-        return FileRecord.model_validate(fields) if fields else None
-
-    async def walk(self, owner: str | None, after: str | None, *, oldest_first: bool) -> AsyncIterator[FileRecord]:
-        async for fields in walk_index(self._database, "file", owner, after, oldest_first=oldest_first):
-            yield FileRecord.model_validate(fields)
+class FileStore(IndexedStore[FileRecord]):
+    _kind, _record = "file", FileRecord
 
     async def delete(self, file_id: str, owner: str | None) -> bool:
         return bool(await self._database.run(_DELETE, {"id": file_id, "owner": owner}))

@@ -2,49 +2,41 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
-from typing import Literal
+from collections.abc import AsyncIterator
+from typing import Any, Generic, TypeVar
 
+from tokenspool_shared.store.core import Page, Reply, Script
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.keys import key
-from tokenspool_shared.store.script import Script
 
-_LIST = Script("bulk/indexes", "bulk/list")
+R = TypeVar("R", bound=Reply)
+
+_READ = Script[Any]("batches.indexes.read")
+_LIST = Script[Page[Any]]("batches.indexes.list")
 
 
 def timed_id(prefix: str) -> str:
-    """Unguessable, and sorted by when it was made."""
+    """An id that is unguessable, and sorts by when it was made."""
     return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(12)}"
 
 
-def record_fields(record_id: str | bytes, flat: Sequence[bytes]) -> dict[str, str]:
-    """A hash as HGETALL gives it to a script."""
-    words = [word.decode() for word in flat]
-    name = record_id if isinstance(record_id, str) else record_id.decode()
-    return dict(zip(words[::2], words[1::2], strict=True), id=name)
+class IndexedStore(Generic[R]):
+    """Reads and lists records of one kind. An `owner` of None stands for every owner."""
 
+    _kind: str
+    _record: type[R]
 
-async def read_record(
-    database: AsyncDatabase, kind: Literal["file", "batch"], record_id: str, owner: str | None
-) -> dict[str, str] | None:
-    stored = await database.command("HGETALL", key(kind, record_id))
-    fields = record_fields(record_id, [word for pair in stored.items() for word in pair])
-    return fields if stored and owner in (None, fields["owner"]) else None
+    def __init__(self, database: AsyncDatabase) -> None:
+        self._database = database
 
+    async def read(self, record_id: str, owner: str | None) -> R | None:
+        reply = await self._database.run(_READ, {"kind": self._kind, "id": record_id, "owner": owner})
+        return self._record.model_validate(reply) if reply else None
 
-async def walk_index(
-    database: AsyncDatabase,
-    kind: Literal["file", "batch"],
-    owner: str | None,
-    after: str | None,
-    *,
-    oldest_first: bool = False,
-) -> AsyncIterator[dict[str, str]]:
-    arguments = {"kind": kind, "owner": owner, "oldest_first": oldest_first, "count": 100}
-    while True:
-        records, last = await database.run(_LIST, arguments | {"after": after})
-        for record in records:
-            yield record_fields(*record)
-        if last is None:
-            return
-        after = last.decode()
+    async def walk(self, owner: str | None, after: str | None, *, oldest_first: bool = False) -> AsyncIterator[R]:
+        arguments = {"kind": self._kind, "owner": owner, "oldest_first": oldest_first, "count": 100}
+        while True:
+            page = await self._database.run(_LIST, arguments | {"after": after})
+            for entry in page.entries:
+                yield self._record.model_validate(entry)
+            if not (after := page.next):
+                return

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Json
+from pydantic import BeforeValidator, Json
 
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.jobs import Delivery
 from tokenspool_shared.store.batches.files import Content
+from tokenspool_shared.store.core import Reply
 from tokenspool_shared.store.jobs.records import JobRecord, Submission
 
 BatchStatus = Literal[
@@ -41,7 +42,7 @@ class NewBatch(Frozen):
     digest: str | None = None
 
 
-class BatchRecord(NewBatch):
+class BatchRecord(NewBatch, Reply):
     """A batch at one instant. `total` is None until its file has passed, and `cursor` is the next line's index."""
 
     id: str
@@ -93,7 +94,7 @@ class BatchRecord(NewBatch):
 
 @dataclass(frozen=True, slots=True)
 class LineKey:
-    """`index` counts the lines that are not blank, from 0."""
+    """Names a line of a batch. `index` counts the lines that are not blank, from 0."""
 
     index: int
     custom_id: str
@@ -102,14 +103,14 @@ class LineKey:
         return f"{self.index} {self.custom_id}"
 
     @classmethod
-    def parse(cls, stored: bytes) -> "LineKey":
-        index, custom_id = stored.decode().split(" ", 1)
+    def parse(cls, stored: str) -> "LineKey":
+        index, custom_id = stored.split(" ", 1)
         return cls(int(index), custom_id)
 
 
 @dataclass(slots=True)
 class Step:
-    """What a driver has gathered since its last step. `collected` holds the ids of the jobs that it answers."""
+    """What a coordinator has gathered since its last step. `collected` holds the ids of the jobs that it answers."""
 
     number: int
     cursor: int
@@ -125,9 +126,9 @@ class Step:
         self.succeeded.append(line.index)
         self.counts.update(
             completed=1,
-            prompt_tokens=record.usage.prompt_tokens,
-            cached_tokens=record.timings.cached_tokens,
-            completion_tokens=record.usage.completion_tokens,
+            prompt_tokens=record.prompt_tokens,
+            cached_tokens=record.cached_tokens,
+            completion_tokens=record.completion_tokens,
         )
 
     def add_error(self, answer: bytes) -> None:
@@ -135,19 +136,17 @@ class Step:
         self.counts.update(failed=1)
 
 
-@dataclass(frozen=True, slots=True)
-class EndedJob:
-    """`record` is None where the job was removed before it could be collected."""
+class EndedJob(Reply):
+    """A line's finished job. `record` is None where it was removed before it could be collected."""
 
     id: str
-    line: LineKey
-    record: JobRecord | None
+    line: Annotated[LineKey, BeforeValidator(LineKey.parse)]
+    record: JobRecord | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Progress:
-    """`room` is how many lines the next step may take."""
+class Progress(Reply):
+    """A step's answer. `room` is how many lines the next step may take."""
 
-    ending: Ending | None
+    ending: Ending | None = None
     room: int
     ended: list[EndedJob]

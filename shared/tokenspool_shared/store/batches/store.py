@@ -1,81 +1,66 @@
-"""Batches as routes and drivers see them. An `owner` of None stands for every owner."""
+"""Batches as routes and coordinators see them."""
 
 import secrets
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import orjson
 
-from tokenspool_shared.store.batches.files import CHUNK_BYTES, new_file_id
-from tokenspool_shared.store.batches.indexes import read_record, record_fields, timed_id, walk_index
-from tokenspool_shared.store.batches.records import (
-    BatchError,
-    BatchRecord,
-    EndedJob,
-    LineKey,
-    NewBatch,
-    Progress,
-    Step,
-)
-from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.jobs.records import JobRecord
-from tokenspool_shared.store.keys import key
-from tokenspool_shared.store.script import Script
+from tokenspool_shared.store.batches.files import new_file_id
+from tokenspool_shared.store.batches.indexes import IndexedStore, timed_id
+from tokenspool_shared.store.batches.records import BatchError, BatchRecord, LineKey, NewBatch, Progress, Step
+from tokenspool_shared.store.constants import BATCH_ID_PREFIX, BATCH_OUTBOX_PREFIX
+from tokenspool_shared.store.core import Reply, Script, key
 
-_CREATE, _CANCEL, _CLAIM, _VERDICT, _STEP = (
-    Script("bulk/indexes", "bulk/files", "bulk/batches", f"bulk/batch_{name}")
-    for name in ("create", "cancel", "claim", "verdict", "step")
-)
-ID_PREFIX = "batch_"
-# Published like the name of an outbox when a batch needs a driver.
-UNCLAIMED = "batches"
+CreateResult = Literal["created", "repeated", "conflict", "no_file", "wrong_purpose", "too_many", "store_full"]
 
-BatchVerdict = Literal["created", "repeated", "conflict", "no_file", "wrong_purpose", "too_many", "store_full"]
+
+class _Created(Reply):
+    result: CreateResult
+    record: BatchRecord | None = None
+
+
+class _Claimed(Reply):
+    lost: list[str]
+    gained: list[BatchRecord]
+
+
+_CREATE = Script[_Created]("batches.store.create")
+_CANCEL = Script[BatchRecord | None]("batches.store.cancel")
+_CLAIM = Script[_Claimed]("batches.store.claim")
+_START = Script[BatchRecord | None]("batches.store.start")
+_STEP = Script[Progress | None]("batches.step.step")
 
 
 def outbox_of(batch_id: str) -> str:
-    return f"batch:{batch_id}"
+    return BATCH_OUTBOX_PREFIX + batch_id
 
 
-def _record(reply: Any) -> BatchRecord:
-    return BatchRecord.model_validate(record_fields(*reply))
-
-
-def _as_driver(batch: BatchRecord) -> dict[str, Any]:
-    """Any of a driver's calls may end the batch, and so needs ids for its files."""
+def _as_coordinator(batch: BatchRecord) -> dict[str, Any]:
+    """Any of a coordinator's calls may end the batch, and so needs ids for its files."""
     return {"id": batch.id, "claim": batch.claim, "file_ids": {"output": new_file_id(), "error": new_file_id()}}
 
 
-class BatchStore:
-    def __init__(self, database: AsyncDatabase) -> None:
-        self._database = database
+class BatchStore(IndexedStore[BatchRecord]):
+    _kind, _record = "batch", BatchRecord
 
     async def create(
-        self, order: NewBatch, defaults: Mapping[str, Any], scope: str | None, max_active: int, max_fill: float
-    ) -> tuple[BatchVerdict, BatchRecord | None]:
-        """`scope` is whose files may be used. A retry has its parent's defaults."""
-        arguments = {"id": timed_id(ID_PREFIX), "batch": order.model_dump(exclude_none=True), "scope": scope}
+        self, new: NewBatch, defaults: Mapping[str, Any], scope: str | None, max_active: int, max_fill: float
+    ) -> tuple[CreateResult, BatchRecord | None]:
+        """Make a batch. `scope` is whose files may be used. A retry has its parent's defaults."""
+        arguments = {"id": timed_id(BATCH_ID_PREFIX), "batch": new.model_dump(exclude_none=True), "scope": scope}
         limits = {"max_active": max_active, "max_fill": max_fill}
-        verdict, *reply = await self._database.run(_CREATE, arguments | limits, orjson.dumps(defaults))
-        return verdict.decode(), _record(reply[0]) if reply else None
-
-    async def read(self, batch_id: str, owner: str | None) -> BatchRecord | None:
-        fields = await read_record(self._database, "batch", batch_id, owner)
-        return BatchRecord.model_validate(fields) if fields else None
-
-    async def walk(self, owner: str | None, after: str | None) -> AsyncIterator[BatchRecord]:
-        async for fields in walk_index(self._database, "batch", owner, after):
-            yield BatchRecord.model_validate(fields)
+        reply = await self._database.run(_CREATE, arguments | limits, orjson.dumps(defaults))
+        return reply.result, reply.record
 
     async def cancel(self, batch_id: str, owner: str | None, *, disown: bool = False) -> BatchRecord | None:
-        """`disown` frees the batch's idempotency key."""
-        reply = await self._database.run(_CANCEL, {"id": batch_id, "owner": owner, "disown": disown})
-        return _record(reply) if reply else None
+        """Cancel a batch. `disown` frees its idempotency key."""
+        return await self._database.run(_CANCEL, {"id": batch_id, "owner": owner, "disown": disown})
 
     async def window(self, batch_id: str) -> dict[str, LineKey]:
         """The lines that are jobs just now, by job id."""
         stored = await self._database.command("HGETALL", key("batch-window", batch_id))
-        return {job_id.decode(): LineKey.parse(line) for job_id, line in stored.items()}
+        return {job_id.decode(): LineKey.parse(line.decode()) for job_id, line in stored.items()}
 
     async def defaults(self, batch_id: str) -> dict[str, Any]:
         return dict(orjson.loads(await self._database.command("GET", key("batch-defaults", batch_id)) or b"{}"))
@@ -85,10 +70,10 @@ class BatchStore:
         return bytes(await self._database.command("GET", key("batch-succeeded", batch_id)) or b"")
 
     async def claim(self, held: Sequence[BatchRecord], lease: float, most: int) -> tuple[list[str], list[BatchRecord]]:
-        """Renew leases and take batches that nobody drives. Gives the ids of those lost, and those gained."""
+        """Renew leases and take batches that nobody holds. Gives the ids of those lost, and those gained."""
         arguments = {"held": {batch.id: batch.claim for batch in held}, "lease": lease, "most": most}
-        lost, gained = await self._database.run(_CLAIM, arguments | {"claim": secrets.token_hex(8)})
-        return [batch_id.decode() for batch_id in lost], [_record(reply) for reply in gained]
+        reply = await self._database.run(_CLAIM, arguments | {"claim": secrets.token_hex(8)})
+        return reply.lost, reply.gained
 
     async def release(self, held: Sequence[BatchRecord]) -> None:
         await self.claim(held, lease=0, most=0)
@@ -96,18 +81,17 @@ class BatchStore:
     async def start(
         self, batch: BatchRecord, total: int, models: Sequence[str], implied_model: str | None
     ) -> BatchRecord | None:
-        """None where the claim is over."""
+        """Start a batch whose file is valid. None where the claim is over."""
         plan = {"total": total, "models": orjson.dumps(models).decode(), "implied_model": implied_model}
-        reply = await self._database.run(_VERDICT, _as_driver(batch) | plan)
-        return _record(reply) if reply else None
+        return await self._database.run(_START, _as_coordinator(batch) | plan)
 
     async def fail(self, batch: BatchRecord, errors: Sequence[BatchError]) -> None:
         stored = orjson.dumps([error.model_dump() for error in errors]).decode()
-        await self._database.run(_VERDICT, _as_driver(batch) | {"errors": stored})
+        await self._database.run(_START, _as_coordinator(batch) | {"errors": stored})
 
     async def step(self, batch: BatchRecord, step: Step, declared: Sequence[str], max_fill: float) -> Progress | None:
-        """None where the batch has ended or the claim is over."""
-        arguments = _as_driver(batch) | {
+        """Store a step. None where the batch has ended or the claim is over."""
+        arguments = _as_coordinator(batch) | {
             "step": step.number,
             "cursor": step.cursor,
             "jobs": [job.arguments() | {"line": str(line)} for line, job in step.jobs],
@@ -116,15 +100,6 @@ class BatchStore:
             "counts": dict(step.counts),
             "declared": dict.fromkeys(declared, True),
             "max_fill": max_fill,
-            "chunk_bytes": CHUNK_BYTES,
         }
         values = [value for _, job in step.jobs for value in (job.request.to_json(), job.envelope.to_json())]
-        reply = await self._database.run(_STEP, arguments, bytes(step.output), bytes(step.errors), *values)
-        if reply is None:
-            return None
-        ending, room, ended = reply
-        jobs = [
-            EndedJob(job_id.decode(), LineKey.parse(line), JobRecord.from_snapshot(snapshot) if snapshot else None)
-            for job_id, line, snapshot in ended
-        ]
-        return Progress(ending.decode() if ending else None, room, jobs)
+        return await self._database.run(_STEP, arguments, bytes(step.output), bytes(step.errors), *values)

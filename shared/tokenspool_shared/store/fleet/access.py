@@ -1,21 +1,21 @@
 """Keys, owners, and what each owner has used."""
 
+import secrets
 from collections import defaultdict
 
 from pydantic import Field
 
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.requests import Priority
+from tokenspool_shared.store.core import Script, key
 from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.fleet.table import Table
-from tokenspool_shared.store.keys import key
-from tokenspool_shared.store.script import Script
 
-_SPEND = Script("fleet/spend")
+_SPEND = Script[int]("fleet.access.spend")
 
 
 class StoredKey(Frozen):
-    """`digest` is the key's SHA-256. The key itself is never stored."""
+    """An API key. `digest` is the key's SHA-256. The key itself is never stored."""
 
     digest: str
     owner: str
@@ -24,7 +24,7 @@ class StoredKey(Frozen):
 
 
 class Limits(Frozen):
-    """An absent limit takes the API's setting."""
+    """An owner's limits. An absent one takes the API's setting."""
 
     requests_per_minute: int | None = Field(None, ge=1, le=10**9)
     max_queued: int | None = Field(None, ge=0, le=10**9)
@@ -65,10 +65,11 @@ class AccessStore:
 
     async def spend(self, owner: str, per_minute: int) -> int:
         """Count one request and give 0, or give the seconds until the owner may make one."""
-        return int(await self._database.run(_SPEND, {"owner": owner, "per_minute": per_minute}))
+        arguments = {"owner": owner, "per_minute": per_minute, "request": secrets.token_hex(12)}
+        return await self._database.run(_SPEND, arguments)
 
     async def usage(self, owner: str) -> dict[str, Consumption]:
-        """By model."""
+        """An owner's totals, by model."""
         counts: dict[str, dict[str, int]] = defaultdict(dict)
         for field, amount in (await self._database.command("HGETALL", key("usage", owner))).items():
             name, model = field.decode().split("\t", 1)

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.store.core import Script, key
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.keys import key
-from tokenspool_shared.store.script import Script
 
 F = TypeVar("F", bound=Frozen)
 
-_SWAP = Script("fleet/swap")
+_SWAP = Script[bool | None]("fleet.access.swap")
 
 
 class Table(Generic[F]):
@@ -35,7 +34,6 @@ class Table(Generic[F]):
         while True:
             stored = await self._database.command("HGET", key(self.kind), name) or b""
             value = change(self._parse(stored) if stored else None)
-            if await self._database.run(
-                _SWAP, {"kind": self.kind, "name": name}, stored, value.to_json() if value else ""
-            ):
+            new = value.to_json() if value else ""
+            if await self._database.run(_SWAP, {"kind": self.kind, "name": name}, stored, new):
                 return value

@@ -2,31 +2,37 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 
+from tokenspool_shared.store.core import Map, Reply, Script
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.script import Script
-
-_TOTALS, _ADD_REQUESTS = map(Script, ("fleet/totals", "fleet/add_requests"))
-
-# As in `scripts/library/metrics.lua`.
-BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 
 # A total's name, its label, and its subject: a model, or a request's method and route.
 Field = tuple[str, str, str]
-# Amounts by name, subject and label. A histogram's labels are `sum` and the one bucket that each value fell in.
-Counts = Mapping[str, Mapping[str, Mapping[str, float]]]
 
 
-@dataclass(frozen=True, slots=True)
-class Totals:
+class Totals(Reply):
     time: float
     redis_fill: float
-    queue_ages: Mapping[str, float]
-    counts: Counts
+    queue_ages: Map[float]
+    of_jobs: Map[float]
+    of_requests: Map[float]
+
+    @cached_property
+    def counts(self) -> Mapping[str, Mapping[str, Mapping[str, float]]]:
+        """Amounts by name, subject and label. A histogram's labels are `sum` and the one bucket of each value."""
+        counts: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
+        for field, amount in (self.of_jobs | self.of_requests).items():
+            name, label, subject = field.split("\t", 2)
+            counts[name][subject][label] = amount
+        return counts
 
     def of(self, name: str, subject: str) -> Mapping[str, float]:
         return self.counts.get(name, {}).get(subject, {})
+
+
+_READ = Script[Totals]("fleet.totals.read")
+_ADD_REQUESTS = Script[None]("fleet.totals.add_requests")
 
 
 class TotalsStore:
@@ -34,15 +40,9 @@ class TotalsStore:
         self._database = database
 
     async def read(self, models: Sequence[str]) -> Totals:
-        time, fill, ages, of_jobs, of_requests = await self._database.run(_TOTALS, {"models": models})
-        counts: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
-        flat = of_jobs + of_requests
-        for field, amount in zip(flat[::2], flat[1::2], strict=True):
-            name, label, subject = field.decode().split("\t", 2)
-            counts[name][subject][label] = float(amount)
-        return Totals(float(time), float(fill), dict(zip(models, map(float, ages), strict=True)), counts)
+        return await self._database.run(_READ, {"models": models})
 
-    async def add_requests(self, process: str, lot: int, counts: Mapping[Field, float]) -> None:
-        """`lot` rises from 1 within a process. Sending one again changes nothing."""
+    async def add_requests(self, process: str, sequence: int, counts: Mapping[Field, float]) -> None:
+        """Add a process's request counts. `sequence` rises from 1, and sending one again changes nothing."""
         fields = {"\t".join(field): amount for field, amount in counts.items()}
-        await self._database.run(_ADD_REQUESTS, {"process": process, "lot": lot, "counts": fields})
+        await self._database.run(_ADD_REQUESTS, {"process": process, "sequence": sequence, "counts": fields})

@@ -1,1 +1,1 @@
-"""Jobs in Redis: records, lines, claims and logs."""
+"""Jobs in Redis: records, queues, claims and logs."""

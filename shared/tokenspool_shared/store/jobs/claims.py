@@ -4,25 +4,23 @@ import logging
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-import orjson
 import redis
+from pydantic import Field, Json
 
 from tokenspool_shared.errors import Problem
 from tokenspool_shared.events import LoggedTokens, StartedEvent, TokenEvent
 from tokenspool_shared.models import ModelConfig
 from tokenspool_shared.outputs import Output
-from tokenspool_shared.requests import Priority
+from tokenspool_shared.store.core import Map, Reply, Script, key
 from tokenspool_shared.store.database import Database
-from tokenspool_shared.store.keys import key
-from tokenspool_shared.store.script import Script
+from tokenspool_shared.store.jobs.records import JobState, StoredEvent
 from tokenspool_shared.workers import Command, WorkerReport
 
 logger = logging.getLogger(__name__)
 
-TASK_NAME = "tokenspool.job"
-_CLAIM, _RESTART, _WRITE, _SYNC = map(Script, ("claim", "restart", "write", "sync"))
 _COUNTS = ("prompt_tokens", "cached_tokens", "drafted_tokens", "accepted_tokens")
 
 
@@ -30,21 +28,28 @@ def queue_name(worker_id: str) -> str:
     return key("queue", worker_id)
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
+class Claim(JobState):
     """The right to write a job's next events, with everything needed to go on from its last one."""
 
-    job_id: str
-    token: str
-    owner: str
-    priority: Priority
-    attempt: int
+    job_id: str = Field(alias="id")
+    token: str = Field(alias="claim")
     seq: int
-    request: bytes
-    plan: bytes | None
-    config: ModelConfig
-    logged: list[LoggedTokens]
-    counts: dict[str, int]
+    request: str
+    plan: str | None = None
+    config: Json[ModelConfig] = ModelConfig()
+    log: list[tuple[str, StoredEvent]]
+
+    @cached_property
+    def logged(self) -> list[LoggedTokens]:
+        return [
+            LoggedTokens(TokenEvent.model_validate_json(event.data), tuple(map(int, event.token_ids.split())))
+            for _, event in self.log
+            if event.type == "token"
+        ]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in _COUNTS}
 
 
 @dataclass(slots=True)
@@ -71,31 +76,24 @@ class Write:
                 events.append(("token", item.event.to_json(), " ".join(map(str, item.token_ids)), len(item.token_ids)))
                 text += item.event.text if item.event.index == 0 else ""
         arguments = {"id": self.job_id, "claim": self.claim, "seq": self.seq, "events": events, "text": text}
-        if self.counts:
-            arguments["counts"] = self.counts
-        if self.plan:
-            arguments["plan"] = self.plan
-        if self.pinned:
-            arguments["pinned"] = True
+        optional = {"counts": self.counts, "plan": self.plan, "pinned": self.pinned}
+        arguments |= {name: value for name, value in optional.items() if value}
         if self.ending:
             arguments["error" if isinstance(self.ending, Problem) else "output"] = self.ending.to_json()
         return arguments
 
 
-@dataclass(frozen=True, slots=True)
-class SyncReply:
-    """`over` gives the job's status for each claim token that no longer stands."""
+class SyncReply(Reply):
+    """A heartbeat's answer. `over` gives the job's status for each claim token that no longer stands."""
 
-    over: dict[str, str]
-    command: Command | None
-
-
-def _by_claim(pairs: Any) -> dict[str, str]:
-    return {claim.decode(): status.decode() for claim, status in pairs}
+    over: Map[str]
+    command: Json[Command] | None = None
 
 
-def _config(stored: bytes | None) -> ModelConfig:
-    return ModelConfig.model_validate_json(stored) if stored else ModelConfig()
+_CLAIM = Script[Claim | str]("jobs.claims.claim")
+_RESTART = Script[bool | None]("jobs.claims.restart")
+_SYNC = Script[SyncReply]("jobs.claims.sync")
+_WRITE = Script[Map[str]]("jobs.write.write")
 
 
 class ClaimStore:
@@ -108,28 +106,7 @@ class ClaimStore:
     def claim(self, job_id: str, token: str) -> Claim | str:
         """The claim, or else the status of a job that is not this worker's to run."""
         arguments = {"id": job_id, "claim": token, "worker": self._worker_id, "name": self._name, "lease": self._lease}
-        verdict, *rest = self._database.run(_CLAIM, arguments)
-        if not rest:
-            return str(verdict.decode())
-        state_json, request, plan, config, log = rest
-        state = orjson.loads(state_json)
-        return Claim(
-            job_id=job_id,
-            token=token,
-            owner=state["owner"],
-            priority=state["priority"],
-            attempt=int(state["attempt"]),
-            seq=int(state["seq"]),
-            request=request,
-            plan=plan,
-            config=_config(config),
-            logged=[
-                LoggedTokens(TokenEvent.model_validate_json(fields[5]), tuple(map(int, fields[7].split())))
-                for _, fields in log
-                if fields[3] == b"token"
-            ],
-            counts={name: int(state[name]) for name in _COUNTS if name in state},
-        )
+        return self._database.run(_CLAIM, arguments)
 
     def restart(self, claim: Claim) -> bool:
         """Empty the job's log, unless somebody has read it."""
@@ -137,7 +114,7 @@ class ClaimStore:
 
     def write(self, writes: Sequence[Write]) -> dict[str, str]:
         """Gives the job's status for each claim token that no longer stands."""
-        return _by_claim(self._database.run(_WRITE, {"writes": [write.arguments() for write in writes]}))
+        return self._database.run(_WRITE, {"writes": [write.arguments() for write in writes]})
 
     def sync(
         self,
@@ -167,11 +144,10 @@ class ClaimStore:
             "done_command": report.last_command and report.last_command.id,
         }
         details = report.details.to_json() if report.details else ""
-        over, command = self._database.run(_SYNC, arguments, report.to_json(), details)
-        return SyncReply(_by_claim(over), Command.model_validate_json(command) if command else None)
+        return self._database.run(_SYNC, arguments, report.to_json(), details)
 
     def config(self, model: str) -> ModelConfig:
-        return _config(self._database.command("HGET", key("configs"), model))
+        return ModelConfig.model_validate_json(self._database.command("HGET", key("configs"), model) or "{}")
 
     def listen(self, on_nudge: Callable[[], None], stop: threading.Event) -> None:
         """Stay subscribed until `stop`. Jobs go only to a subscribed worker, and a message means "sync now"."""

@@ -2,25 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
-from tokenspool_shared.jobs import ACTIVE, Status
+from tokenspool_shared.jobs import Status
 from tokenspool_shared.requests import JOB_REQUEST, JobRequest
+from tokenspool_shared.store.core import Page, Reply, Script, key
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.jobs.records import JobRecord, LogEntry, Submission
-from tokenspool_shared.store.keys import key
-from tokenspool_shared.store.script import Script
+from tokenspool_shared.store.jobs.records import JobRecord, JobState, LogEntry, StoredEvent, Submission
 
-_SUBMIT, _READ, _READ_LOG, _LIST, _CANCEL, _SWEEP = map(
-    Script, ("submit", "read", "read_log", "list", "cancel", "sweep")
-)
 _LOG_PAGE = 256
 _LIST_PAGE = 200
 
-Verdict = Literal["created", "repeated", "conflict", "unknown_model", "queue_full", "owner_queue_full", "store_full"]
+SubmitResult = Literal[
+    "created", "repeated", "conflict", "unknown_model", "queue_full", "owner_queue_full", "store_full"
+]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Admission:
     """The limits that a submission must fit. A `declared` model is known even if no worker has served it."""
 
@@ -30,29 +29,43 @@ class Admission:
     declared: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class LogPage:
-    last_seq: int
-    status: Status
-    position: int | None
-    entries: list[LogEntry]
-    # Sequence numbers that named other events before Redis lost the log's tail.
-    reused: range = range(0)
+class _Submitted(Reply):
+    result: SubmitResult
+    record: JobRecord | None = None
+
+
+class LogPage(JobState):
+    seq: int
+    log: list[tuple[str, StoredEvent]]
+    lost_first: int = 0
+    lost_last: int = -1
+
+    @cached_property
+    def entries(self) -> list[LogEntry]:
+        return [LogEntry(int(name[:-2]), event.attempt, event.type, event.data) for name, event in self.log]
 
     @property
-    def finished(self) -> bool:
-        return self.status not in ACTIVE
+    def reused(self) -> range:
+        """Sequence numbers that named other events before Redis lost the log's tail."""
+        return range(self.lost_first, self.lost_last + 1)
+
+
+_SUBMIT = Script[_Submitted]("jobs.store.submit")
+_READ = Script[list[JobRecord]]("jobs.store.read")
+_READ_LOG = Script[LogPage | None]("jobs.store.read_log")
+_LIST = Script[Page[str]]("jobs.store.list")
+_CANCEL = Script[JobRecord | None]("jobs.store.cancel")
+_SWEEP = Script[bool | None]("jobs.sweep.sweep")
 
 
 class JobStore:
     def __init__(self, database: AsyncDatabase) -> None:
         self._database = database
 
-    async def submit(self, submission: Submission, admission: Admission) -> tuple[Verdict, JobRecord | None]:
-        arguments = submission.arguments() | {name: getattr(admission, name) for name in admission.__slots__}
-        request = submission.request.to_json()
-        verdict, *snapshot = await self._database.run(_SUBMIT, arguments, request, submission.envelope.to_json())
-        return verdict.decode(), JobRecord.from_snapshot(snapshot[0]) if snapshot else None
+    async def submit(self, submission: Submission, admission: Admission) -> tuple[SubmitResult, JobRecord | None]:
+        values = submission.request.to_json(), submission.envelope.to_json()
+        reply = await self._database.run(_SUBMIT, submission.arguments() | vars(admission), *values)
+        return reply.result, reply.record
 
     async def read(self, job_id: str, owner: str | None = None, *, reveals: bool = True) -> JobRecord | None:
         """`reveals` says that a user will see the text, after which the job can no longer start over."""
@@ -62,20 +75,14 @@ class JobStore:
     async def read_many(
         self, job_ids: Sequence[str], owner: str | None = None, *, reveals: bool = True
     ) -> list[JobRecord]:
-        snapshots = await self._database.run(_READ, {"ids": job_ids, "owner": owner, "reveals": reveals})
-        return [JobRecord.from_snapshot(snapshot) for snapshot in snapshots]
+        return await self._database.run(_READ, {"ids": job_ids, "owner": owner, "reveals": reveals})
 
     async def read_request(self, job_id: str) -> JobRequest | None:
         stored = await self._database.command("HGET", key("job-data", job_id), "request")
         return JOB_REQUEST.validate_json(stored) if stored else None
 
     async def read_log(self, job_id: str, first: int) -> LogPage | None:
-        reply = await self._database.run(_READ_LOG, {"id": job_id, "first": str(first), "count": _LOG_PAGE})
-        if reply is None:
-            return None
-        last_seq, status, position, log, lost_first, lost_last = reply
-        entries = [LogEntry.from_log(entry) for entry in log]
-        return LogPage(int(last_seq), status.decode(), position, entries, range(int(lost_first), int(lost_last) + 1))
+        return await self._database.run(_READ_LOG, {"id": job_id, "first": str(first), "count": _LOG_PAGE})
 
     async def newest(
         self, owner: str | None, statuses: Sequence[Status], model: str | None, before: float | None, count: int
@@ -85,16 +92,15 @@ class JobStore:
         bound = "+inf" if before is None else f"({before!r}"
         arguments = {"owner": owner, "statuses": statuses, "model": model, "count": _LIST_PAGE if model else count}
         while len(ids) < count:
-            page, cursor = await self._database.run(_LIST, arguments | {"before": bound})
-            ids += [job_id.decode() for job_id in page]
-            if cursor is None:
+            page = await self._database.run(_LIST, arguments | {"before": bound})
+            ids += page.entries
+            if page.next is None:
                 break
-            bound = f"({cursor.decode()}"
+            bound = f"({page.next}"
         return ids[:count]
 
     async def cancel(self, job_id: str, owner: str | None = None, *, erase: bool = False) -> JobRecord | None:
-        snapshot = await self._database.run(_CANCEL, {"id": job_id, "owner": owner, "erase": erase})
-        return JobRecord.from_snapshot(snapshot) if snapshot else None
+        return await self._database.run(_CANCEL, {"id": job_id, "owner": owner, "erase": erase})
 
     async def sweep(self, lease: float) -> bool:
         """Requeue expired leases, expire deadlines and tidy the indexes. True where more may be due."""

@@ -10,9 +10,8 @@ from typing import Any
 import redis
 
 from tokenspool_shared.settings.store import StoreSettings
-from tokenspool_shared.store.cancellation import cancellable
-from tokenspool_shared.store.connection import connect_async
-from tokenspool_shared.store.keys import key
+from tokenspool_shared.store.connection import cancellable, connect_async
+from tokenspool_shared.store.core import key
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,68 @@
+-- A file is a record and a list of chunks, its content. The content lasts while the record does or a batch reads it.
+
+local core = require('core')
+local indexes = require('batches.indexes')
+local call, key, now = core.call, core.key, core.now
+
+local UPLOAD_IDLE_S = 600
+
+function M.content_key(name)
+  return key('content', name)
+end
+
+function M.settle_content(id, content)
+  if call('EXISTS', key('file-readers', id)) == 1 then return end
+  local expires = call('HGET', key('file', id), 'expires_at')
+  if expires then indexes.expire_at(M.content_key(content), expires) else call('UNLINK', M.content_key(content)) end
+end
+
+function M.set_expiry(file, time)
+  indexes.write('file', file, {expires_at = time})
+  indexes.expire_at(key('file', file.id), time)
+  indexes.add('file', file, time)
+end
+
+-- A `lifetime` is one that the owner asked for, and nothing prolongs it.
+function M.add(id, fields, ttl, lifetime)
+  local file = {id = id}
+  indexes.write('file', file, fields)
+  indexes.write('file', file, {created_at = now, lifetime = lifetime})
+  M.set_expiry(file, now + math.min(ttl, lifetime or ttl))
+  M.settle_content(id, file.content)
+end
+
+function M.prolong(id, time)
+  local file = core.read('file', id)
+  if file and not file.lifetime and tonumber(file.expires_at) < time then M.set_expiry(file, time) end
+end
+
+-- Stores chunk number `index` of an upload, once. Content that never becomes a file expires.
+function M.append(args, chunk)
+  local content = M.content_key(args.content)
+  local stored = call('LLEN', content)
+  if stored < args.index then return 'lost' end
+  if stored == args.index then
+    if core.memory_fill() >= args.max_fill then return 'store_full' end
+    call('RPUSH', content, chunk)
+  end
+  indexes.expire_at(content, now + UPLOAD_IDLE_S)
+  return 'stored'
+end
+
+-- A file appears only when all its chunks are there.
+function M.complete(args)
+  if call('LLEN', M.content_key(args.file.content)) ~= args.file.chunks then return false end
+  M.add(args.id, args.file, args.ttl, args.lifetime)
+  return indexes.reply('file', args.id)
+end
+
+-- A batch that is reading the file still finishes.
+function M.delete(args)
+  local file = core.read('file', args.id, args.owner)
+  if not file then return false end
+  call('DEL', key('file', file.id))
+  call('ZREM', indexes.key('file'), file.id)
+  call('ZREM', indexes.key('file', file.owner), file.id)
+  M.settle_content(file.id, file.content)
+  return true
+end

@@ -1,0 +1,88 @@
+-- The API's scripts for models and workers.
+
+local core = require('core')
+local lifecycle = require('jobs.lifecycle')
+local queue = require('jobs.queue')
+local records = require('jobs.records')
+local call, key, now = core.call, core.key, core.now
+
+-- Every known model with its details and its queue, from one instant.
+function M.models(args)
+  local flat, details = call('HGETALL', key('models')), {}
+  for i = 1, #flat, 2 do details[flat[i]] = flat[i + 1] end
+  for _, name in ipairs(args.declared) do
+    if not details[name] and call('SISMEMBER', key('retired'), name) == 0 then details[name] = '' end
+  end
+  local models = {}
+  for name, info in pairs(details) do
+    models[#models + 1] = {map = {
+      name = name, info = info ~= '' and info, workers = #queue.live_workers(name),
+      queued = call('ZCARD', key('line', name)), running = call('SCARD', key('held', name)),
+    }}
+  end
+  return models
+end
+
+-- The reports of the workers that were heard within their lease.
+function M.workers()
+  local reports = {}
+  for _, id in ipairs(call('ZRANGEBYSCORE', key('workers'), now, '+inf')) do
+    reports[#reports + 1] = call('HGET', key('worker', id), 'report') or nil
+  end
+  return reports
+end
+
+-- A worker's last report, or nothing once it has left or died. Silence alone is no death, since a load can starve the
+-- heartbeat: its subscription must have closed too, and Redis must have been reachable for a whole lease.
+function M.find_worker(args)
+  local report, seen, lease = unpack(call('HMGET', key('worker', args.worker), 'report', 'seen', 'lease'))
+  if not report then return false end
+  local swept, resume = unpack(call('HMGET', key('sweep'), 'last', 'resume'))
+  local reachable = now - (swept or 0) < lease / 2 and now > tonumber(resume or 0)
+  local closed = call('PUBSUB', 'NUMSUB', key('control', args.worker))[2] == 0
+  if reachable and closed and now - seen > tonumber(lease) then return false end
+  return report
+end
+
+-- A worker has at most one pending command, which stays until the worker reports it done. It is never sent again.
+function M.command(args, command)
+  local state = key('worker', args.worker)
+  local report, pending = unpack(call('HMGET', state, 'report', 'command'))
+  if not report then return 'gone' end
+  local done = cjson.decode(report).last_command
+  if done and done.id == cjson.decode(command).id then return 'sent' end
+  if pending and pending ~= command then return 'busy' end
+  call('HSET', state, 'command', command)
+  lifecycle.notify_worker(args.worker)
+  return 'sent'
+end
+
+-- From here on the model is unknown, even where the settings declare it, until a worker becomes ready for it.
+function M.retire(args)
+  core.pass_memory_limit()
+  call('SADD', key('retired'), args.model)
+  for _, kind in ipairs({'models', 'configs', 'reloads'}) do call('HDEL', key(kind), args.model) end
+  return call('ZCARD', key('line', args.model))
+end
+
+-- No job stays queued for a retired model. Each call fails a bounded number, and answers whether more may be left.
+function M.fail_retired()
+  local left = 100
+  for _, model in ipairs(call('SMEMBERS', key('retired'))) do
+    if call('HEXISTS', key('models'), model) == 1 then
+      call('SREM', key('retired'), model)
+    else
+      for _, id in ipairs(call('ZRANGE', key('line', model), 0, left - 1)) do
+        local job = records.read(id)
+        if job then
+          lifecycle.interrupt(job, 'failed', 'model_retired', 'The model was retired while the job was queued.', 410)
+        else
+          lifecycle.forget(id, model)
+        end
+        left = left - 1
+      end
+      if left == 0 then return true end
+    end
+  end
+  return false
+end

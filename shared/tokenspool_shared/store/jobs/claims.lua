@@ -1,0 +1,112 @@
+-- A worker's scripts, but for `write`.
+
+local core = require('core')
+local metrics = require('metrics')
+local celery = require('jobs.celery')
+local lifecycle = require('jobs.lifecycle')
+local queue = require('jobs.queue')
+local records = require('jobs.records')
+local call, key, now = core.call, core.key, core.now
+
+-- Only the worker that a job was sent to can claim it, and only once. The same claim token gets the same answer.
+function M.claim(args)
+  core.pass_memory_limit()
+  -- Even a stale message shows that the worker hears them.
+  local worker = key('worker', args.worker)
+  if call('EXISTS', worker) == 1 then
+    call('HSET', worker, 'took', core.stamp())
+    call('HDEL', worker, 'missed')
+  end
+
+  local job = records.read(args.id)
+  if not job then return 'gone' end
+
+  if job.claim ~= args.claim then
+    if job.status ~= 'queued' or job.holder ~= args.worker then return job.status end
+    if lifecycle.expire_if_late(job) then
+      queue.dispatch(job.model)
+      return job.status
+    end
+    job.claim, job.attempt, job.worker = args.claim, job.attempt + 1, args.name
+    call('HSET', key('job', job.id), 'claim', args.claim, 'attempt', job.attempt, 'worker', job.worker)
+    records.set_status(job, 'running')
+    records.add_milestone(job, 'started')
+    celery.tell_flower(job, 'received', celery.task_fields(job.attempt - 1))
+    celery.tell_flower(job, 'started', {})
+    if not job.started then
+      call('HSET', key('job', job.id), 'started', core.stamp())
+      metrics.observe('queue_wait', job.model, now - job.created, 1)
+    end
+  end
+  call('ZADD', key('leases'), core.stamp(args.lease), job.id)
+
+  job.request, job.plan = unpack(call('HMGET', key('job-data', job.id), 'request', 'plan'))
+  job.config = call('HGET', key('configs'), job.model)
+  job.log = call('XRANGE', key('job-log', job.id), '-', '+')
+  return {map = job}
+end
+
+-- A job's output is thrown away only if nobody has seen any of it.
+function M.restart(args)
+  local job = records.read(args.id)
+  if not job or job.claim ~= args.claim then return false end
+  if job.seq == '0' then return true end
+  if job.read then return false end
+  call('DEL', key('job-log', job.id), key('job-text', job.id))
+  call('HDEL', key('job', job.id), 'first_token', 'last_token', 'first_tokens', 'completion_tokens')
+  call('HSET', key('job', job.id), 'seq', 0)
+  return true
+end
+
+-- A worker's heartbeat. It renews exactly the leases whose claims still stand, and a worker that is not ready holds
+-- no job afterwards but those in `keep`. Answers the claims that are over, and the worker's pending command.
+function M.sync(args, report, details)
+  local state = key('worker', args.id)
+  local old_model, old_state, command = unpack(call('HMGET', state, 'model', 'state', 'command'))
+  local ready = args.state == 'ready' and not args.leaving
+  local renewed = core.stamp(args.lease)
+
+  core.pass_memory_limit()
+  if old_model and (not ready or old_model ~= args.model) then call('SREM', key('ready', old_model), args.id) end
+  call('HSET', state, 'report', report, 'model', args.model, 'state', args.state, 'seen', core.stamp(),
+    'lease', args.lease, 'slots', args.slots, 'reserved', args.reserved, 'full', args.full and 1 or 0)
+  call('PEXPIRE', state, math.ceil(math.max(60, 2 * args.lease) * 1000))
+  call('ZADD', key('workers'), renewed, args.id)
+  if ready then
+    call('SADD', key('ready', args.model), args.id)
+    -- Only on becoming ready, so that a retired model stays retired.
+    if old_state ~= 'ready' or old_model ~= args.model then call('HSET', key('models'), args.model, details) end
+  end
+
+  local models = {[args.model] = true}
+  for _, id in ipairs(call('ZRANGE', key('worker-jobs', args.id), 0, -1)) do
+    if call('EXISTS', key('job', id)) == 0 then
+      lifecycle.forget(id, args.model, args.id)
+    elseif not ready and not args.keep[id] then
+      local job = records.read(id)
+      models[job.model] = true
+      lifecycle.release(job, args.crashed)
+    end
+  end
+
+  local over = {}
+  for claim, id in pairs(args.claims) do
+    local standing, status = unpack(call('HMGET', key('job', id), 'claim', 'status'))
+    if standing == claim then
+      call('ZADD', key('leases'), renewed, id)
+    else
+      over[claim] = status or 'gone'
+    end
+  end
+
+  if command and cjson.decode(command).id == args.done_command then
+    call('HDEL', state, 'command')
+    command = false
+  end
+  if args.leaving then
+    call('DEL', state, key('queue', args.id))
+    call('ZREM', key('workers'), args.id)
+  end
+  for model in pairs(models) do queue.dispatch(model) end
+  return {map = {over = {map = over}, command = command}}
+end

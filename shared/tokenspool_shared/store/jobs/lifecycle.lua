@@ -1,0 +1,160 @@
+-- Every change of a job's state. An active job is either in its model's queue or held by one worker under a lease,
+-- never both and never neither. A finished job has exactly one `done` event, and every key of it expires.
+
+local constants = require('constants')
+local core = require('core')
+local metrics = require('metrics')
+local celery = require('jobs.celery')
+local records = require('jobs.records')
+local call, key, now = core.call, core.key, core.now
+local BAND, STRIKES = constants.BAND, constants.STRIKES
+
+local DELETED_S = 60
+
+function M.notify_worker(worker)
+  call('PUBLISH', key('control', worker), '')
+end
+
+function M.clear_suspicion(job)
+  call('SREM', key('worker-unproven', job.holder), job.id)
+  call('SREM', key('worker-suspects', job.holder), job.id)
+end
+
+-- Dropping the claim is what fences the worker.
+local function unhold(job)
+  call('ZREM', key('worker-jobs', job.holder), job.id)
+  call('SREM', key('held', job.model), job.id)
+  call('ZREM', key('leases'), job.id)
+  call('HDEL', key('job', job.id), 'holder', 'claim')
+  M.clear_suspicion(job)
+  job.holder, job.claim = nil, nil
+end
+
+function M.first_turn(model, floor)
+  local head = call('ZRANGEBYSCORE', key('line', model), floor, floor + BAND - 1, 'WITHSCORES', 'LIMIT', 0, 1)
+  return head[2] and head[2] - floor
+end
+
+-- Turns start again whenever a queue empties, so a job's old turn may now lie behind jobs that came after it.
+local function rejoin_queue(job)
+  local turn = job.place % BAND
+  local floor = job.place - turn
+  local first = M.first_turn(job.model, floor)
+  if first then turn = math.max(0, math.min(turn, first - 1)) end
+  call('HSET', key('job', job.id), 'place', floor + turn)
+  call('ZADD', key('line', job.model), floor + turn, job.id)
+end
+
+function M.leave_queue(job)
+  call('ZREM', key('line', job.model), job.id)
+  if call('EXISTS', key('line', job.model)) == 0 then call('DEL', key('turns', job.model)) end
+end
+
+local function count_usage(job)
+  metrics.count('jobs', job.status, job.model, 1)
+  for _, kind in ipairs({'prompt', 'completion', 'cached', 'drafted', 'accepted'}) do
+    local tokens = tonumber(job[kind .. '_tokens'] or 0)
+    -- Completion tokens were counted as they came.
+    if kind ~= 'completion' then metrics.count('tokens', kind, job.model, tokens) end
+    if tokens > 0 then call('HINCRBY', key('usage', job.owner), kind .. '_tokens\t' .. job.model, tokens) end
+  end
+  call('HINCRBY', key('usage', job.owner), 'jobs\t' .. job.model, 1)
+end
+
+-- `outcome` has `output` or `error`, as JSON.
+function M.finish(job, status, outcome)
+  if job.holder then unhold(job) else M.leave_queue(job) end
+  records.set_status(job, status)
+  records.log_event(job, 'done', '{}', '')
+  records.add_milestone(job, status)
+  count_usage(job)
+  call('HSET', key('job', job.id), 'seq', job.seq, 'finished', now)
+  call('HDEL', key('job-data', job.id), 'plan')
+  for field, value in pairs(outcome) do call('HSET', key('job-data', job.id), field, value) end
+  call('ZREM', key('deadlines'), job.id)
+  local ttl = math.ceil(job.ttl * 1000)
+  for _, name in ipairs(records.keys(job.id)) do call('PEXPIRE', name, ttl) end
+  if job.idempotency then call('PEXPIRE', key('idempotency', job.idempotency), ttl) end
+  if job.batch then
+    call('DEL', key('job-log', job.id))
+  else
+    call('ZADD', key('expiries'), now + job.ttl, job.id .. ' ' .. status .. ' ' .. job.owner)
+  end
+  if job.outbox then
+    call('ZADD', key('outbox', job.outbox), now, job.id)
+    call('PUBLISH', key('outbox'), job.outbox)
+  end
+  call('PUBLISH', key('ended', job.id), '')
+  if status == 'completed' then
+    celery.tell_flower(job, 'succeeded', {result = status, runtime = now - (job.started or now)})
+  elseif status == 'failed' then
+    -- Only the code, since Flower shows it to people who may not see the job.
+    celery.tell_flower(job, 'failed', {exception = cjson.decode(outcome.error).code, traceback = ''})
+  else
+    celery.tell_flower(job, 'revoked', {expired = status == 'expired'})
+  end
+end
+
+-- Ends a job from outside its worker, and tells the worker.
+function M.interrupt(job, status, code, message, http_status)
+  if job.holder then M.notify_worker(job.holder) end
+  M.finish(job, status, {error = cjson.encode({code = code, message = message, status = http_status})})
+end
+
+function M.cancel(job)
+  if records.is_active(job) then M.interrupt(job, 'cancelled', 'cancelled', 'The job was cancelled.', 409) end
+end
+
+function M.expire_if_late(job)
+  if not job.deadline or tonumber(job.deadline) > now then return false end
+  local message = string.format('The job did not end within its timeout of %g s.', job.deadline - job.created)
+  M.interrupt(job, 'expired', 'timeout', message, 408)
+  return true
+end
+
+-- The bare state stays for a while, so that open streams can still end and a listing can page past the job.
+function M.erase(job)
+  M.cancel(job)
+  call('ZREM', key('expiries'), job.id .. ' ' .. job.status .. ' ' .. job.owner)
+  records.set_status(job, nil)
+  if job.idempotency then call('DEL', key('idempotency', job.idempotency)) end
+  if job.outbox and not job.batch then call('ZREM', key('outbox', job.outbox), job.id) end
+  call('DEL', unpack(records.keys(job.id), 2))
+  call('HSET', key('job', job.id), 'deleted', 1)
+  call('EXPIRE', key('job', job.id), DELETED_S)
+end
+
+-- Takes a job from its worker and puts it at the front of its priority. Only a crash is a strike.
+function M.release(job, crashed)
+  local was_running = job.status == 'running'
+  if was_running and crashed then
+    metrics.count('failovers', '', job.model, 1)
+    if call('HINCRBY', key('job', job.id), 'strikes', 1) >= STRIKES then
+      local message = 'The job lost its worker ' .. STRIKES .. ' times with no progress. It may be what crashes them.'
+      return M.interrupt(job, 'failed', 'worker_lost', message, 500)
+    end
+  end
+  M.notify_worker(job.holder)
+  unhold(job)
+  rejoin_queue(job)
+  if was_running then
+    records.set_status(job, 'queued')
+    records.add_milestone(job, crashed and 'failed_over' or 'handed_over')
+    if not crashed then metrics.count('handovers', '', job.model, 1) end
+    celery.tell_flower(job, 'retried', {exception = crashed and 'worker lost' or 'handed over', traceback = ''})
+  end
+end
+
+-- A held or queued id whose record is gone was removed by hand or evicted.
+function M.forget(id, model, worker)
+  call('ZREM', key('leases'), id)
+  call('ZREM', key('deadlines'), id)
+  if model then
+    call('ZREM', key('line', model), id)
+    call('SREM', key('held', model), id)
+  end
+  if worker then
+    call('ZREM', key('worker-jobs', worker), id)
+    M.clear_suspicion({id = id, holder = worker})
+  end
+end

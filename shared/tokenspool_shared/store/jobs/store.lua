@@ -1,0 +1,97 @@
+-- The API's scripts for jobs.
+
+local core = require('core')
+local lifecycle = require('jobs.lifecycle')
+local queue = require('jobs.queue')
+local records = require('jobs.records')
+local call, key = core.call, core.key
+
+local function accepted(result, job)
+  return {map = {result = result, record = records.snapshot(job)}}
+end
+
+local function refusal(args)
+  if not args.declared and call('HEXISTS', key('models'), args.model) == 0 then return 'unknown_model' end
+  if call('ZCARD', key('line', args.model)) >= args.max_queued then return 'queue_full' end
+  if args.max_owner_queued and call('ZCARD', key('jobs', 'queued:owner:' .. args.owner)) >= args.max_owner_queued then
+    return 'owner_queue_full'
+  end
+  if core.memory_fill() >= args.max_fill then return 'store_full' end
+end
+
+-- A job is refused whole, or has its record and its place in the queue. Running this twice makes one job.
+function M.submit(args, request, envelope)
+  local job = records.read(args.id)
+  if job then return accepted('created', job) end
+
+  if args.idempotency then
+    local earlier = call('GET', key('idempotency', args.idempotency))
+    local id, digest = string.match(earlier or '', '(%S+) (%S+)')
+    job = id and records.read(id)
+    if job and digest ~= args.digest then return {map = {result = 'conflict'}} end
+    if job then
+      records.mark_text_read(job)
+      return accepted('repeated', job)
+    end
+  end
+
+  local refused = refusal(args)
+  if refused then return {map = {result = refused}} end
+
+  if args.idempotency then call('SET', key('idempotency', args.idempotency), args.id .. ' ' .. args.digest) end
+  queue.add(args, request, envelope)
+  queue.dispatch(args.model)
+  return accepted('created', records.read(args.id))
+end
+
+-- Each job's state, text and last event id come from one instant.
+function M.read(args)
+  local snapshots = {}
+  for _, id in ipairs(args.ids) do
+    local job = records.read(id, args.owner)
+    if job then
+      if args.reveals then records.mark_text_read(job) end
+      snapshots[#snapshots + 1] = records.snapshot(job)
+    end
+  end
+  return snapshots
+end
+
+-- A page of a job's events from `first` on, with the state that they belong to.
+function M.read_log(args)
+  local job = records.read(args.id)
+  if not job then return false end
+  records.mark_read(job)
+  job.position = records.position(job)
+  job.log = call('XRANGE', key('job-log', job.id), args.first, '+', 'COUNT', args.count)
+  return {map = job}
+end
+
+-- The newest jobs made before `before`. One call looks at a bounded number, whatever the filter.
+function M.list(args)
+  local scope = args.owner and ':owner:' .. args.owner or ':all'
+  local found = {}
+  for _, status in ipairs(args.statuses) do
+    local page = call('ZREVRANGEBYSCORE', key('jobs', status .. scope), args.before, '-inf', 'WITHSCORES',
+      'LIMIT', 0, args.count)
+    for i = 1, #page, 2 do found[#found + 1] = {id = page[i], score = page[i + 1], at = tonumber(page[i + 1])} end
+  end
+  table.sort(found, function(a, b) return a.at > b.at end)
+
+  local ids = {}
+  for i = 1, math.min(#found, args.count) do
+    local model = call('HGET', key('job', found[i].id), 'model')
+    if model and (not args.model or model == args.model) then ids[#ids + 1] = found[i].id end
+  end
+  return {map = {entries = ids, next = #found >= args.count and found[args.count].score}}
+end
+
+-- Ends a job now, keeping its text, or erases it. A finished job's outcome never changes.
+function M.cancel(args)
+  local job = records.read(args.id, args.owner)
+  if not job or job.deleted then return false end
+  core.pass_memory_limit()
+  if args.erase then lifecycle.erase(job) else lifecycle.cancel(job) end
+  queue.dispatch(job.model)
+  return records.snapshot(records.read(args.id))
+end

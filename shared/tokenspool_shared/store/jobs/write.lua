@@ -1,0 +1,102 @@
+-- Stores one step's output for all of a worker's jobs. An event is logged only under the job's present claim and at
+-- the very next sequence number: that is the fence. A repeated call changes nothing.
+
+local core = require('core')
+local metrics = require('metrics')
+local lifecycle = require('jobs.lifecycle')
+local queue = require('jobs.queue')
+local records = require('jobs.records')
+local call, key, now = core.call, core.key, core.now
+
+local freed = {}
+local stamp = core.stamp()
+
+-- This runs for every token, so it reads only what appending needs.
+local function read_progress(id)
+  local f = call('HMGET', key('job', id), 'claim', 'seq', 'attempt', 'model', 'last_token', 'completion_tokens',
+    'proven', 'deadline')
+  return f[2] and {
+    id = id, claim = f[1], seq = f[2], attempt = f[3], model = f[4], last_token = f[5], completion_tokens = f[6],
+    proven = f[7], deadline = f[8],
+  }
+end
+
+local function note_first_progress(job, tokens)
+  local state = key('job', job.id)
+  if not job.last_token then
+    call('HSET', state, 'first_token', stamp, 'first_tokens', tokens)
+    metrics.observe('first_token', job.model, now - job.created, 1)
+  end
+  call('HSET', state, 'proven', job.attempt, 'strikes', 0)
+  lifecycle.clear_suspicion(job)
+  freed[job.model] = true
+end
+
+local function append(job, write)
+  local state = key('job', job.id)
+  if write.plan then call('HSET', key('job-data', job.id), 'plan', write.plan) end
+  if write.pinned then call('HSET', state, 'pinned', 1) end
+  if write.counts then
+    for field, value in pairs(write.counts) do call('HSET', state, field, value) end
+  end
+  local tokens = 0
+  for _, event in ipairs(write.events) do
+    local kind, data, token_ids, token_count = unpack(event)
+    records.log_event(job, kind, data, token_ids)
+    tokens = tokens + token_count
+  end
+  if write.text ~= '' then call('APPEND', key('job-text', job.id), write.text) end
+  if tokens == 0 then return call('HSET', state, 'seq', job.seq) end
+  if job.last_token then metrics.observe('inter_token', job.model, (now - job.last_token) / tokens, tokens) end
+  if job.proven ~= job.attempt then note_first_progress(records.read(job.id), tokens) end
+  metrics.count('tokens', 'completion', job.model, tokens)
+  local total = string.format('%d', (job.completion_tokens or 0) + tokens)
+  call('HSET', state, 'seq', job.seq, 'last_token', stamp, 'completion_tokens', total)
+end
+
+-- Redis lost writes that it had confirmed. The next attempt goes on from what the log does hold, and gives the lost
+-- sequence numbers to other events.
+local function note_lost_tail(job, write)
+  local first = math.min(job.lost_first or math.huge, job.seq + 1)
+  local last = math.max(job.lost_last or 0, write.seq + #write.events)
+  call('HSET', key('job', job.id), 'lost_first', first, 'lost_last', last)
+  lifecycle.release(job, false)
+end
+
+-- Answers the job's whole record where the write ended its claim.
+local function apply(job, write)
+  local seq = tonumber(job.seq)
+  if seq == write.seq then append(job, write) end
+  local late = job.deadline and tonumber(job.deadline) <= now
+  if not (seq < write.seq or write.output or write.error or late) then return nil end
+  job = records.read(job.id)
+  if seq < write.seq then
+    note_lost_tail(job, write)
+  elseif write.output then
+    lifecycle.finish(job, 'completed', {output = write.output})
+  elseif write.error then
+    lifecycle.finish(job, 'failed', {error = write.error})
+  else
+    lifecycle.expire_if_late(job)
+  end
+  freed[job.model] = true
+  return job
+end
+
+-- Answers the job's status for each claim that is over.
+function M.write(args)
+  local over = {}
+  core.pass_memory_limit()
+  for _, write in ipairs(args.writes) do
+    local job = read_progress(write.id)
+    local ended
+    if job and job.claim == write.claim then
+      ended = apply(job, write)
+    else
+      ended = records.read(write.id) or {status = 'gone'}
+    end
+    over[write.claim] = ended and ended.status
+  end
+  for model in pairs(freed) do queue.dispatch(model) end
+  return {map = over}
+end
