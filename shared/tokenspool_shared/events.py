@@ -24,7 +24,7 @@ class FunctionDelta(Frozen):
 
 
 class ToolCallDelta(Frozen):
-    """A call's first delta has `id`, `type` and the name; later ones add only arguments."""
+    """A piece of a tool call. The first has `id`, `type` and the name; later ones add only arguments."""
 
     index: int
     id: str | None = None

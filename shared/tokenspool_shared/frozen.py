@@ -4,7 +4,7 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Frozen(BaseModel):
-    """Immutable, and blind to unknown fields so that neighbouring releases can read each other's data."""
+    """An immutable value. It ignores unknown fields, so that neighbouring releases can read each other's data."""
 
     model_config = ConfigDict(frozen=True, extra="ignore", protected_namespaces=())
 

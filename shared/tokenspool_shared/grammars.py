@@ -46,7 +46,7 @@ def check_grammar(grammar: Grammar, param: str) -> None:
     if fault is None:
         return
     place = _locate(grammar.json_schema, fault) if grammar.json_schema else None
-    raise _refusal(param, f"{place}: {_plainly(fault)}" if place else _plainly(fault))
+    raise _refusal(param, f"{place}: {_readable(fault)}" if place else _readable(fault))
 
 
 def _excess(schema: dict[str, Any]) -> str | None:
@@ -105,8 +105,8 @@ def _emptied(schema: Any) -> Any:
     return {} if isinstance(schema, dict) else schema
 
 
-def _plainly(fault: str) -> str:
-    """On one line, without llguidance's listing of its own grammar or its advice on options that are not offered."""
+def _readable(fault: str) -> str:
+    """A fault on one line, without llguidance's listing of its own grammar or its advice on options not offered."""
     if "coerce_one_of" in fault:
         return "`oneOf` is supported only where its branches plainly exclude each other. Use `anyOf`"
     if reason := re.search(r"^error: (.+)$", fault, re.MULTILINE):

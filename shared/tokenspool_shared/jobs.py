@@ -1,12 +1,12 @@
 """A job as its owner sees it."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.requests import Priority
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "expired"]
-STATUSES: tuple[Status, ...] = ("queued", "running", "completed", "failed", "cancelled", "expired")
+STATUSES: tuple[Status, ...] = get_args(Status)
 ACTIVE: tuple[Status, ...] = ("queued", "running")
 
 
@@ -17,7 +17,7 @@ class Usage(Frozen):
 
 
 class Timings(Frozen):
-    """`first_token_s` counts from submit, and `prompt_s` from the first start."""
+    """A job's speed. `first_token_s` counts from submit, and `prompt_s` from the first start."""
 
     queued_s: float | None = None
     prompt_s: float | None = None
@@ -52,7 +52,7 @@ class Delivery(Frozen):
 
 
 class Job(Frozen):
-    """`position` is 1 for the job that starts next. `text` is the first choice's, up to `last_event_id`."""
+    """A job. `position` is 1 for the one that starts next. `text` is the first choice's, up to `last_event_id`."""
 
     id: str
     object: Literal["job"] = "job"

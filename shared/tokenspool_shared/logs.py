@@ -40,7 +40,7 @@ class JsonFormatter(logging.Formatter):
 
 
 class TextFormatter(logging.Formatter):
-    """Control characters are escaped, so that no value can forge a line or drive the terminal."""
+    """Control characters are escaped, so that no value can forge a line or control the terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
         return _redacted(super().format(record))

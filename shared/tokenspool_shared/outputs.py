@@ -19,7 +19,7 @@ class Alternative(Frozen):
 
 
 class TokenLogprob(Frozen):
-    """One token and its likeliest rivals. Only the first token of an echoed prompt has no `logprob`."""
+    """One token and its likeliest alternatives. Only the first token of an echoed prompt has no `logprob`."""
 
     id: int
     token: str

@@ -19,7 +19,7 @@ class Gpu(Frozen):
 
 
 class Command(Frozen):
-    """`load` with no `model` loads the present one again, under its stored config."""
+    """An order to a worker. `load` with no `model` loads the present one again, under its stored config."""
 
     id: str
     action: Literal["drain", "load"]
@@ -33,7 +33,7 @@ class CommandResult(Frozen):
 
 
 class WorkerReport(Frozen):
-    """`id` is new for each process, since a restarted worker may take its `name` again.
+    """A worker's state. `id` is new for each process, since a restarted worker may take its `name` again.
 
     `load_options` holds the live options in force, and under `overridden` the flags that a stored config replaced.
     """

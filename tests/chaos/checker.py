@@ -9,19 +9,19 @@ from tests.support.stack import text_of
 def check_job(witness):
     yield from witness.complaints
     for reading in witness.readings:
-        yield from _check_reading(witness.errand, reading.events)
+        yield from _check_reading(witness.task, reading.events)
     if any(reading.events != witness.readings[0].events for reading in witness.readings):
         yield "its readers saw different events"
 
 
-def _check_reading(errand, events):
+def _check_reading(task, events):
     if [event.type for event in events if event.type in ("done", "error")] != ["done"] or events[-1].type != "done":
         yield f"a stream did not end with one `done`, but with {events[-1:]}"
         return
     if [event.id for event in events] != list(range(1, len(events) + 1)):
         yield "event ids have a gap or a repeat"
-    job, body = events[-1].data, errand.body
-    allowed = {"completed": True, "cancelled": errand.cancel_after, "expired": body.get("timeout")}
+    job, body = events[-1].data, task.body
+    allowed = {"completed": True, "cancelled": task.cancel_after, "expired": body.get("timeout")}
     if not allowed.get(job["status"]):
         yield f"it ended as {job['status']}: {job['error']}"
     texts = [text_of(events, choice) for choice in range(body["n"])]

@@ -14,7 +14,7 @@ _PATIENCE_S = 180
 
 
 @dataclass(frozen=True)
-class Errand:
+class Task:
     """What one client does. The counts are of events read."""
 
     number: int
@@ -64,7 +64,7 @@ class Reading:
 
 @dataclass
 class Witness:
-    errand: Errand
+    task: Task
     job: dict | None = None
     readings: list[Reading] = field(default_factory=list)
     complaints: list[str] = field(default_factory=list)
@@ -76,13 +76,13 @@ class Clients:
         self._urls = itertools.cycle(urls)
 
     async def carry_out(self, witness):
-        errand = witness.errand
+        task = witness.task
         with _complaining(witness):
             async with asyncio.timeout(_PATIENCE_S):
-                headers = {"Idempotency-Key": str(errand.number)}
-                witness.job = await self._post("/v1/jobs", json=errand.body, headers=headers)
-                first = self._read(witness, errand.reconnect_after, errand.cancel_after)
-                await asyncio.gather(first, *(self._read(witness) for _ in range(1, errand.readers)))
+                headers = {"Idempotency-Key": str(task.number)}
+                witness.job = await self._post("/v1/jobs", json=task.body, headers=headers)
+                first = self._read(witness, task.reconnect_after, task.cancel_after)
+                await asyncio.gather(first, *(self._read(witness) for _ in range(1, task.readers)))
 
     async def read_again(self, witness):
         with _complaining(witness):

@@ -43,7 +43,7 @@ class Report:
     def _pauses(self):
         longest = Counter()
         for witness in self.witnesses:
-            if witness.readings and witness.errand.body["priority"] != "batch":
+            if witness.readings and witness.task.body["priority"] != "batch":
                 start, end = witness.readings[0].pause
                 kinds = {blow.kind for blow in self.blows if blow.start < end and start < blow.end}
                 cause = ", ".join(sorted(kinds)) or "none"

@@ -9,7 +9,7 @@ from random import Random
 import aiohttp
 
 from tests.chaos.checker import check_job, check_processes, check_totals
-from tests.chaos.clients import Clients, Errand, Witness
+from tests.chaos.clients import Clients, Task, Witness
 from tests.chaos.faults import KINDS, Faults, draw_schedule
 from tests.chaos.report import Blow, Report
 from tests.support.leftovers import leftovers
@@ -22,7 +22,7 @@ _CLIENTS, _WORKERS, _SLOTS, _APIS = 96, 3, 24, 2
 
 def run_chaos(folder, jobs, faults, seed, *, kinds=tuple(KINDS), engine=SCRIPTED, lease=3, keep_alive=3600):
     random, began = Random(seed), time.monotonic()
-    witnesses = [Witness(Errand.draw(number, random)) for number in range(jobs)]
+    witnesses = [Witness(Task.draw(number, random)) for number in range(jobs)]
     schedule = draw_schedule(faults, kinds, random)
     # A stack prints its logs as it closes, and they stay in the folder anyway.
     with redirect_stdout(io.StringIO()), Stack(folder, "--appendfsync", "always", lease=lease) as stack:
@@ -36,7 +36,7 @@ def run_chaos(folder, jobs, faults, seed, *, kinds=tuple(KINDS), engine=SCRIPTED
         blows = asyncio.run(_drive(witnesses, schedule, injector, [api.url for api in apis]))
 
         client = stack.redis.client
-        violations = [f"job {witness.errand.number}: {fault}" for witness in witnesses for fault in check_job(witness)]
+        violations = [f"job {witness.task.number}: {fault}" for witness in witnesses for fault in check_job(witness)]
         with suppress(AssertionError):
             wait_until(lambda: violations or not leftovers(client), timeout=20, interval=0.5)
         violations += [

@@ -14,6 +14,6 @@ async def queue_batch_jobs(redis_url, count):
     request = GenerateRequest(prompts=["[pace:0.1]"], seed=1, sampling=Sampling(max_tokens=8000))
     envelope = Envelope(dialect="completion")
     for _ in range(count):
-        verdict, _ = await jobs.submit(Submission("scripted", "default", request, envelope, 3600, "batch"), admission)
-        assert verdict == "created"
+        result, _ = await jobs.submit(Submission("scripted", "default", request, envelope, 3600, "batch"), admission)
+        assert result == "created"
     await database.close()

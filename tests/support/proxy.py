@@ -14,6 +14,8 @@ class Proxy:
         self._open = set()
         self._stranded = set()
         self._silent = False
+        self._losing = False
+        self.lost_replies = 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def go_silent(self):
@@ -23,6 +25,10 @@ class Proxy:
 
     def heal(self):
         self._silent = False
+
+    def lose_next_reply(self):
+        """Close the connection that the server next answers on, in place of passing the answer on."""
+        self._losing = True
 
     def drop_connections(self):
         for end in self._open.copy():
@@ -42,11 +48,15 @@ class Proxy:
                     self._stranded |= {near, far}
                 for source, sink in ((near, far), (far, near)):
                     source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._pump, args=(source, sink), daemon=True).start()
+                    threading.Thread(target=self._pump, args=(source, sink, source is far), daemon=True).start()
 
-    def _pump(self, source, sink):
+    def _pump(self, source, sink, from_server):
         with suppress(OSError):
             while data := source.recv(65536):
+                if from_server and self._losing:
+                    self._losing = False
+                    self.lost_replies += 1
+                    break
                 if source not in self._stranded:
                     sink.sendall(data)
         if source not in self._stranded:

@@ -1,4 +1,4 @@
-"""Tiny models with random weights, and a way to drive an engine over them."""
+"""Tiny models with random weights, and a way to run an engine over them."""
 
 import random
 from dataclasses import dataclass, field

@@ -8,9 +8,8 @@ from pydantic import AliasChoices, Field
 from tokenspool_api.dialects.formats import Format, Schema, StructuredOutputs, check_enforceable, grammars_among
 from tokenspool_api.http.bodies import Body, Items, Unsupported, check_limit
 from tokenspool_api.jobs.dialect import JobBody
-from tokenspool_shared.conflicts import check_conflicts
 from tokenspool_shared.errors import Refusal
-from tokenspool_shared.requests import NEUTRAL_ENGINE_SAMPLING, GenerateRequest, Grammar, Sampling
+from tokenspool_shared.requests import NEUTRAL_ENGINE_SAMPLING, GenerateRequest, Grammar, Sampling, check_conflicts
 from tokenspool_shared.settings.limits import LimitSettings
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]

@@ -40,9 +40,9 @@ class AccessSettings(Settings):
 
     @field_validator("allowed_origins")
     @classmethod
-    def _as_browsers_spell_them(cls, origins: list[str]) -> list[str]:
-        spelt = [_USUAL_PORT.sub(r"\1\2", origin.lower().rstrip("/")) for origin in origins]
-        for origin in spelt:
+    def _as_browsers_write_them(cls, origins: list[str]) -> list[str]:
+        written = [_USUAL_PORT.sub(r"\1\2", origin.lower().rstrip("/")) for origin in origins]
+        for origin in written:
             if not _ORIGIN.fullmatch(origin):
                 raise ValueError(f"{origin!r} is no origin. Write a scheme and a host, as in https://app.example.com")
-        return spelt
+        return written

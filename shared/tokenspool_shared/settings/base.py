@@ -16,7 +16,7 @@ CommaList = Annotated[list[T], NoDecode, BeforeValidator(_split)]
 
 
 class Settings(BaseSettings):
-    """Constructing one reads no variable and no file; `load_settings` does that."""
+    """A group of settings. Constructing one reads no variable and no file; `load_settings` does that."""
 
     model_config = SettingsConfigDict(
         frozen=True, extra="forbid", env_prefix="TOKENSPOOL_", protected_namespaces=(), hide_input_in_errors=True

@@ -31,17 +31,17 @@ _SERVICE_LINK = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port_\d+_(tc
 
 @dataclass(frozen=True)
 class _Layer:
-    """The values that one source gives. `spelling` is a template for how a name is written there."""
+    """The values that one source gives. `template` is how a name is written there."""
 
     values: Mapping[str, Any]
-    spelling: str
+    template: str
     file: str | None = None
 
-    def spell(self, name: str) -> str:
-        return self.spelling.format(name=name, flag=name.replace("_", "-"), variable=PREFIX + name.upper())
+    def render(self, name: str) -> str:
+        return self.template.format(name=name, flag=name.replace("_", "-"), variable=PREFIX + name.upper())
 
     def where(self, name: str) -> str:
-        return self.spell(name) + (f" in {self.file}" if self.file else "")
+        return self.render(name) + (f" in {self.file}" if self.file else "")
 
 
 def load_settings(cls: type[S], flags: Mapping[str, Any], config_file: Path | None = None) -> S:
@@ -60,11 +60,11 @@ def load_settings(cls: type[S], flags: Mapping[str, Any], config_file: Path | No
     ]
     for layer in layers:
         _refuse_unknown(layer)
-    chosen = {name: layer for layer in layers for name in layer.values if name in cls.model_fields}
+    origins = {name: layer for layer in layers for name in layer.values if name in cls.model_fields}
     try:
-        return cls(**{name: layer.values[name] for name, layer in chosen.items()})
+        return cls(**{name: layer.values[name] for name, layer in origins.items()})
     except ValidationError as error:
-        raise StartError(_explain(cls, error, chosen)) from None
+        raise StartError(_explain(cls, error, origins)) from None
 
 
 @cache
@@ -118,20 +118,20 @@ def _refuse_unknown(layer: _Layer) -> None:
     known = {name for cls in settings_classes() for name in cls.model_fields}
     for name in sorted(layer.values.keys() - known):
         near = difflib.get_close_matches(name.lower().replace("-", "_"), known, n=1)
-        mend = f"Did you mean {layer.spell(near[0])}?" if near else "`tokenspool up --help` lists the settings."
-        raise StartError(f"Unknown setting {layer.where(name)}. {mend}")
+        advice = f"Did you mean {layer.render(near[0])}?" if near else "`tokenspool up --help` lists the settings."
+        raise StartError(f"Unknown setting {layer.where(name)}. {advice}")
 
 
-def _explain(cls: type[Settings], error: ValidationError, chosen: Mapping[str, _Layer]) -> str:
+def _explain(cls: type[Settings], error: ValidationError, origins: Mapping[str, _Layer]) -> str:
     lines = []
     for problem in error.errors():
         reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
         name = str(problem["loc"][0]) if problem["loc"] else ""
-        if name not in chosen:
+        if name not in origins:
             lines.append(f"Invalid setting{f' {name}' if name else 's'}: {reason}.")
             continue
-        shown = "" if is_secret(cls.model_fields[name]) else f" = {chosen[name].values[name]!r}"
-        lines.append(f"Invalid setting {name}{shown} (from {chosen[name].where(name)}): {reason}.")
+        shown = "" if is_secret(cls.model_fields[name]) else f" = {origins[name].values[name]!r}"
+        lines.append(f"Invalid setting {name}{shown} (from {origins[name].where(name)}): {reason}.")
     return "\n".join(lines)
 
 

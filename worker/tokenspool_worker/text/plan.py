@@ -2,11 +2,10 @@
 
 from functools import partial
 
-from tokenspool_shared.conflicts import check_conflicts
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.models import ModelInfo
-from tokenspool_shared.requests import GenerateRequest, Grammar, Prompt, Sampling
+from tokenspool_shared.requests import GenerateRequest, Grammar, Prompt, Sampling, check_conflicts
 from tokenspool_worker.text.output.detokenizer import Detokenizer
 from tokenspool_worker.text.output.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from tokenspool_worker.text.prompt.conversation import render_conversation

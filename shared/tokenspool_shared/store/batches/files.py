@@ -65,7 +65,7 @@ class Upload:
             await self._store_chunk()
 
     async def add(self, owner: str, filename: str, purpose: str, ttl: float, lifetime: int | None) -> FileRecord:
-        """A batch keeps its file past `ttl`, but not past `lifetime`."""
+        """Make the upload a file. A batch keeps it past `ttl`, but not past `lifetime`."""
         if self._buffer:
             await self._store_chunk()
         file = {"owner": owner, "filename": filename, "purpose": purpose, "bytes": self.size}

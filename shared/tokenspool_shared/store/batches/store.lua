@@ -1,17 +1,24 @@
--- The API's scripts for batches, but for `step`.
+-- The API's scripts for batches.
 
 local constants = require('constants')
 local core = require('core')
 local files = require('batches.files')
 local indexes = require('batches.indexes')
 local batches = require('batches.lifecycle')
+local lifecycle = require('jobs.lifecycle')
+local queue = require('jobs.queue')
+local records = require('jobs.records')
 local call, key, now = core.call, core.key, core.now
+
+local MOST_JOBS, MOST_BYTES = 64, 2 ^ 20
+-- The window holds what the workers can run, as much again to start at once, and this many for a model with none.
+local SPARE = 16
 
 local function answer(result, batch)
   return {map = {result = result, record = batch and indexes.reply('batch', batch.id)}}
 end
 
--- A batch is refused whole, or has its record, its hold on its file and a lease that is due. Twice makes one batch.
+-- A batch is refused whole, or has its record, its hold on its file and a lease that is due. A repeat adds none.
 -- A retry reads its parent's file, and starts with the parent's set of lines that succeeded.
 function M.create(args, defaults)
   local fields = args.batch
@@ -114,4 +121,105 @@ function M.start(args)
     if not batch.ending then batches.enter(batch, 'in_progress') end
   end
   return indexes.reply('batch', batch.id)
+end
+
+local function add(batch, field, amount)
+  if amount > 0 then batch[field] = call('HINCRBY', key('batch', batch.id), field, amount) end
+end
+
+local function store_lines(batch, kind, lines)
+  if lines == '' then return end
+  local content = files.content_key(batch.id .. ':' .. kind)
+  for start = 1, #lines, constants.CHUNK_BYTES do
+    call('RPUSH', content, string.sub(lines, start, start + constants.CHUNK_BYTES - 1))
+    add(batch, kind .. '_chunks', 1)
+  end
+  add(batch, kind .. '_bytes', #lines)
+  indexes.expire_at(content, batches.last_moment(batch))
+end
+
+-- An alias may have moved since the file was checked, and the window must fit the workers that its lines now go to.
+local function note_model(batch, model)
+  local models = cjson.decode(batch.models)
+  for _, known in ipairs(models) do
+    if known == model then return end
+  end
+  models[#models + 1] = model
+  indexes.write('batch', batch, {models = cjson.encode(models)})
+end
+
+local function feed(batch, args)
+  local models = {}
+  for i, new in ipairs(args.jobs) do
+    new.outbox = batches.outbox_of(batch.id)
+    queue.add(new, ARGV[3 + 2 * i], ARGV[4 + 2 * i])
+    call('HSET', key('batch-window', batch.id), new.id, new.line)
+    if batch.ending then
+      lifecycle.cancel(records.read(new.id))
+    elseif not args.declared[new.model] and call('HEXISTS', key('models'), new.model) == 0 then
+      lifecycle.interrupt(records.read(new.id), 'failed', 'model_not_found', 'The model was retired.', 404)
+    end
+    models[new.model] = true
+  end
+  for model in pairs(models) do
+    note_model(batch, model)
+    queue.dispatch(model)
+  end
+end
+
+-- A step of a batch's coordinator stores answers, removes their jobs, adds jobs and moves the cursor, all or none.
+-- It counts only under the present claim and with the very next number: that is why no line is answered twice.
+-- A request and an envelope for each job follow `output` and `errors` in ARGV.
+-- Answers a `Progress`, or nothing once the coordinator has no more to do.
+function M.step(args, output, errors)
+  local batch = core.read('batch', args.id)
+  -- With no total, Redis lost the result of checking the file. The next coordinator checks it again.
+  if not batch or batch.claim ~= args.claim or not batch.total then return false end
+  local window, outbox = key('batch-window', batch.id), key('outbox', batches.outbox_of(batch.id))
+
+  if args.step == batch.step + 1 then
+    indexes.write('batch', batch, {step = args.step, cursor = args.cursor})
+    store_lines(batch, 'output', output)
+    store_lines(batch, 'error', errors)
+    for field, amount in pairs(args.counts) do add(batch, field, amount) end
+    for _, index in ipairs(args.succeeded) do call('SETBIT', key('batch-succeeded', batch.id), index, 1) end
+    for _, job_id in ipairs(args.collected) do batches.remove_from_window(batch.id, job_id) end
+    feed(batch, args)
+  elseif args.step ~= tonumber(batch.step) then
+    -- Redis lost steps that it had confirmed. The next coordinator goes on from what it does hold.
+    return false
+  end
+
+  local in_window = call('HLEN', window)
+  local unread = batch.total - batch.completed - batch.failed - in_window
+  if in_window + unread == 0 then
+    if not batch.ending then batches.enter(batch, 'finalizing') end
+    batches.close(batch, batch.ending or 'completed', args.file_ids)
+    return false
+  end
+  if not batch.ending and now >= tonumber(batch.expires_at) and (batches.cancel_window(batch.id) or unread > 0) then
+    indexes.write('batch', batch, {ending = 'expired'})
+    batches.enter(batch, 'finalizing')
+  end
+  indexes.expire_at(window, batches.last_moment(batch))
+
+  local ended, bytes = {}, 0
+  for _, job_id in ipairs(call('ZRANGE', outbox, 0, MOST_JOBS - 1)) do
+    local job = records.read(job_id)
+    local line = call('HGET', window, job_id)
+    ended[#ended + 1] = {map = {id = job_id, line = line, record = job and records.snapshot(job)}}
+    bytes = bytes + call('HSTRLEN', key('job-data', job_id), 'output')
+    if bytes > MOST_BYTES then break end
+  end
+
+  local room = unread
+  if not batch.ending and unread > 0 then
+    local size = SPARE
+    for _, model in ipairs(cjson.decode(batch.models)) do
+      for _, worker in ipairs(queue.live_workers(model)) do size = size + 2 * worker.slots end
+    end
+    room = math.max(0, math.min(unread, size - in_window + #ended))
+    if room > 0 and core.memory_fill() >= args.max_fill then room = 0 end
+  end
+  return {map = {ending = batch.ending, room = room, ended = ended}}
 end

@@ -29,7 +29,7 @@ _CREATE = Script[_Created]("batches.store.create")
 _CANCEL = Script[BatchRecord | None]("batches.store.cancel")
 _CLAIM = Script[_Claimed]("batches.store.claim")
 _START = Script[BatchRecord | None]("batches.store.start")
-_STEP = Script[Progress | None]("batches.step.step")
+_STEP = Script[Progress | None]("batches.store.step")
 
 
 def outbox_of(batch_id: str) -> str:

@@ -1,4 +1,4 @@
--- The API's scripts for rate limits and for the values that an operator edits.
+-- Owners' rate limits.
 
 local core = require('core')
 local call, key, now = core.call, core.key, core.now
@@ -15,15 +15,4 @@ function M.spend(args)
   call('SET', bucket, string.format('%.6f', full_at), 'EX', 61)
   call('SET', counted, 1, 'EX', 61)
   return 0
-end
-
--- Replaces one stored value only if it is still what the caller read. An empty string stands for no value.
-function M.swap(args, read, new)
-  local stored = call('HGET', key(args.kind), args.name) or ''
-  if stored == new then return true end
-  if stored ~= read then return false end
-  core.pass_memory_limit()
-  if new == '' then call('HDEL', key(args.kind), args.name) else call('HSET', key(args.kind), args.name, new) end
-  call('HSET', key('edits'), args.kind, core.stamp())
-  return true
 end

@@ -9,7 +9,7 @@ from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.requests import Priority
 from tokenspool_shared.store.core import Script, key
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.fleet.table import Table
+from tokenspool_shared.store.fleet.store import Table
 
 _SPEND = Script[int]("fleet.access.spend")
 

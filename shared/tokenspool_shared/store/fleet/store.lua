@@ -1,4 +1,4 @@
--- The API's scripts for models and workers.
+-- The API's scripts for models, workers and tables.
 
 local core = require('core')
 local lifecycle = require('jobs.lifecycle')
@@ -85,4 +85,15 @@ function M.fail_retired()
     end
   end
   return false
+end
+
+-- Replaces one stored value only if it is still what the caller read. An empty string stands for no value.
+function M.swap(args, read, new)
+  local stored = call('HGET', key(args.kind), args.name) or ''
+  if stored == new then return true end
+  if stored ~= read then return false end
+  core.pass_memory_limit()
+  if new == '' then call('HDEL', key(args.kind), args.name) else call('HSET', key(args.kind), args.name, new) end
+  call('HSET', key('edits'), args.kind, core.stamp())
+  return true
 end

@@ -1,16 +1,17 @@
-"""Models and workers as the API sees them."""
+"""Models and workers as the API sees them, and the tables that an operator edits."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Generic, Literal, TypeVar
 
 from pydantic import Json
 
+from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.models import Alias, ModelConfig, ModelInfo, Reload
-from tokenspool_shared.store.core import Reply, Script
+from tokenspool_shared.store.core import Reply, Script, key
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.fleet.table import Table
 from tokenspool_shared.workers import Command, WorkerReport
 
+F = TypeVar("F", bound=Frozen)
 CommandState = Literal["sent", "busy", "gone"]
 
 
@@ -30,6 +31,36 @@ _FIND_WORKER = Script[Json[WorkerReport] | None]("fleet.store.find_worker")
 _COMMAND = Script[CommandState]("fleet.store.command")
 _RETIRE = Script[int]("fleet.store.retire")
 _FAIL_RETIRED = Script[bool | None]("fleet.store.fail_retired")
+_SWAP = Script[bool | None]("fleet.store.swap")
+
+
+class Table(Generic[F]):
+    """Small named values, each kept as JSON in one hash."""
+
+    def __init__(self, database: AsyncDatabase, kind: str, value_type: type[F]) -> None:
+        self.kind = kind
+        self._database = database
+        self._parse = value_type.model_validate_json
+
+    async def get(self, name: str) -> F | None:
+        stored = await self._database.command("HGET", key(self.kind), name)
+        return self._parse(stored) if stored else None
+
+    async def all(self) -> dict[str, F]:
+        stored = await self._database.command("HGETALL", key(self.kind))
+        return {name.decode(): self._parse(value) for name, value in sorted(stored.items())}
+
+    async def put(self, name: str, value: F | None) -> None:
+        await self.update(name, lambda _: value)
+
+    async def update(self, name: str, change: Callable[[F | None], F | None]) -> F | None:
+        """Store what `change` makes of the present value, or remove it for None. No concurrent change is lost."""
+        while True:
+            stored = await self._database.command("HGET", key(self.kind), name) or b""
+            value = change(self._parse(stored) if stored else None)
+            new = value.to_json() if value else ""
+            if await self._database.run(_SWAP, {"kind": self.kind, "name": name}, stored, new):
+                return value
 
 
 class FleetStore:
@@ -46,11 +77,11 @@ class FleetStore:
         return sorted(await self._database.run(_WORKERS, {}), key=lambda report: report.name)
 
     async def worker(self, worker_id: str) -> WorkerReport | None:
-        """None only once the worker has left or died, and not while it is merely silent."""
+        """A worker's report. None only once it has left or died, and not while it is merely silent."""
         return await self._database.run(_FIND_WORKER, {"worker": worker_id})
 
     async def command(self, worker_id: str, command: Command) -> CommandState:
-        """The worker's report names the command in `last_command` once it is carried out."""
+        """Send a command. The worker's report names it in `last_command` once it is carried out."""
         return await self._database.run(_COMMAND, {"worker": worker_id}, command.to_json())
 
     async def retire(self, model: str) -> int:

@@ -1,4 +1,4 @@
--- A worker's scripts, but for `write`.
+-- A worker's scripts for claims and heartbeats.
 
 local core = require('core')
 local metrics = require('metrics')

@@ -113,7 +113,7 @@ class ClaimStore:
         return bool(self._database.run(_RESTART, {"id": claim.job_id, "claim": claim.token}))
 
     def write(self, writes: Sequence[Write]) -> dict[str, str]:
-        """Gives the job's status for each claim token that no longer stands."""
+        """Store output. Gives the job's status for each claim token that no longer stands."""
         return self._database.run(_WRITE, {"writes": [write.arguments() for write in writes]})
 
     def sync(
@@ -155,13 +155,13 @@ class ClaimStore:
             try:
                 with self._database.client.pubsub() as subscription:
                     subscription.subscribe(key("control", self._worker_id))
-                    self._relay_nudges(subscription, on_nudge, stop)
+                    self._relay_messages(subscription, on_nudge, stop)
             except (redis.RedisError, OSError) as error:
                 logger.debug("The control channel is down: %s", error)
                 stop.wait(0.1)
 
     @staticmethod
-    def _relay_nudges(subscription: Any, on_nudge: Callable[[], None], stop: threading.Event) -> None:
+    def _relay_messages(subscription: Any, on_nudge: Callable[[], None], stop: threading.Event) -> None:
         """Returns when a ping goes unanswered, which is the only sign of a link that silently died."""
         silent = 0
         while not stop.is_set() and silent < 3:

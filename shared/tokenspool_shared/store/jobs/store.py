@@ -55,7 +55,7 @@ _READ = Script[list[JobRecord]]("jobs.store.read")
 _READ_LOG = Script[LogPage | None]("jobs.store.read_log")
 _LIST = Script[Page[str]]("jobs.store.list")
 _CANCEL = Script[JobRecord | None]("jobs.store.cancel")
-_SWEEP = Script[bool | None]("jobs.sweep.sweep")
+_SWEEP = Script[bool | None]("jobs.store.sweep")
 
 
 class JobStore:
@@ -68,7 +68,7 @@ class JobStore:
         return reply.result, reply.record
 
     async def read(self, job_id: str, owner: str | None = None, *, reveals: bool = True) -> JobRecord | None:
-        """`reveals` says that a user will see the text, after which the job can no longer start over."""
+        """Read a job. `reveals` says that a user will see the text, after which the job can no longer start over."""
         records = await self.read_many([job_id], owner, reveals=reveals)
         return records[0] if records else None
 

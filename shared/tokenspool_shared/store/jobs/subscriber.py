@@ -58,7 +58,7 @@ class Listener:
 
 
 class Subscriber:
-    """A listener turns stale each time its subscription is confirmed, which is when it should read the store."""
+    """Hands messages to listeners. One turns stale whenever its subscription is confirmed, and should then read."""
 
     def __init__(self, settings: StoreSettings) -> None:
         self._client = connect_async(settings)

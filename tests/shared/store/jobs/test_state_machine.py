@@ -1,4 +1,4 @@
-"""Any order of submits, claims, writes, repeats and faults keeps the store equal to a plain model of it."""
+"""Any order of submits, claims, writes, repeats and faults keeps the store equal to a simple model of it."""
 
 from dataclasses import dataclass
 
@@ -78,8 +78,8 @@ class StoreMachine(RuleBasedStateMachine):
         job = newest_first(self.jobs.values(), pick)
         if job and not job.deleted:
             assert self.store.submit(job.submission)[1].id == job.submission.id
-            verdict, record = self.store.submit(submission("other", idempotency=job.submission.id, digest=digest))
-            assert (verdict, record and record.id) == (
+            result, record = self.store.submit(submission("other", idempotency=job.submission.id, digest=digest))
+            assert (result, record and record.id) == (
                 ("repeated", job.submission.id) if digest == "d" else ("conflict", None)
             )
 
@@ -171,17 +171,17 @@ class StoreMachine(RuleBasedStateMachine):
             assert record.last_event_id == len(job.text) + (not job.active)
 
     @invariant()
-    def an_active_job_is_in_the_line_or_leased_to_one_worker(self):
+    def an_active_job_is_in_the_queue_or_leased_to_one_worker(self):
         client = self.store.client
-        line = client.zrange(f"tokenspool:line:{MODEL}", 0, -1)
+        queue = client.zrange(f"tokenspool:line:{MODEL}", 0, -1)
         held = {worker: client.zrange(f"tokenspool:worker-jobs:{worker.name}", 0, -1) for worker in self.workers}
         leased = sorted(job_id for jobs in held.values() for job_id in jobs)
-        assert sorted(line + leased) == sorted(job_id for job_id, job in self.jobs.items() if job.active)
+        assert sorted(queue + leased) == sorted(job_id for job_id, job in self.jobs.items() if job.active)
         assert leased == sorted(client.zrange("tokenspool:leases", 0, -1))
         assert leased == sorted(client.smembers(f"tokenspool:held:{MODEL}"))
-        ranks = [PRIORITIES.index(self.jobs[job_id].submission.priority) for job_id in line]
+        ranks = [PRIORITIES.index(self.jobs[job_id].submission.priority) for job_id in queue]
         assert ranks == sorted(ranks)
-        assert leased or not line, "every worker idles while a job waits"
+        assert leased or not queue, "every worker idles while a job waits"
         for worker, jobs in held.items():
             assert len(jobs) <= worker.slots
             batch = [job_id for job_id in jobs if self.jobs[job_id].submission.priority == "batch"]

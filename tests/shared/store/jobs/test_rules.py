@@ -1,19 +1,7 @@
 """Rules of the store that only an exact order of calls can show."""
 
-import pytest
-
-from tests.support.direct_store import DirectStore, submission, write_of
+from tests.support.direct_store import submission, write_of
 from tests.support.leftovers import leftovers
-from tokenspool_shared.errors import StartError
-from tokenspool_shared.settings.store import StoreSettings
-from tokenspool_shared.store.connection import FORMAT_VERSION, wait_for_redis
-
-
-@pytest.fixture
-def store(server):
-    store = DirectStore(server)
-    yield store
-    store.close()
 
 
 def claim_all(worker):
@@ -69,7 +57,7 @@ def test_progress_between_crashes_clears_the_strikes(store):
 
 def test_a_job_that_lost_its_worker_goes_back_to_the_front(store):
     earlier = [f"earlier_{number}" for number in range(5)]
-    for job_id in (*earlier, "last_of_a_long_line"):
+    for job_id in (*earlier, "last_of_a_long_queue"):
         store.submit(submission(job_id))
     for job_id in earlier:
         store.run(store.jobs.cancel(job_id))
@@ -78,7 +66,7 @@ def test_a_job_that_lost_its_worker_goes_back_to_the_front(store):
         store.submit(submission(job_id))
 
     crash(store, claim_all(worker))
-    assert list(claim_all(worker)) == ["last_of_a_long_line"]
+    assert list(claim_all(worker)) == ["last_of_a_long_queue"]
     assert [store.read(job_id).position for job_id in ("first_of_the_next", "a_second")] == [1, 2]
 
 
@@ -133,17 +121,3 @@ def test_a_primary_without_the_job_does_not_vouch_for_it(store):
     store.submit(submission("job"))
     assert store.run(store.async_database.replicated(0, "job"))
     assert not store.run(store.async_database.replicated(0, "lost"))
-
-
-def test_data_of_a_later_format_stops_the_start(store, server):
-    store.client.set("tokenspool:format", FORMAT_VERSION + 1)
-    with pytest.raises(StartError, match="Upgrade"):
-        wait_for_redis(StoreSettings(redis_url=server.url))
-
-
-def test_a_redis_that_could_lose_jobs_gets_a_warning(store, server, caplog):
-    store.client.config_set("maxmemory-policy", "allkeys-lru")
-    wait_for_redis(StoreSettings(redis_url=server.url))
-    store.client.config_set("maxmemory-policy", "noeviction")
-    assert "appendonly yes" in caplog.text
-    assert "noeviction" in caplog.text

@@ -1,4 +1,4 @@
-"""The fence that keeps a line from being answered twice, driven by hand."""
+"""The fence that keeps a line from being answered twice, call by call."""
 
 import pytest
 
