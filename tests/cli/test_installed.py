@@ -55,7 +55,7 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_runs_up_and_names_a_mend_that_works(origin, repository, tmp_path):
+def test_an_installed_copy_runs_up_and_names_a_fix_that_works(origin, repository, tmp_path):
     environment = Environment(tmp_path / "an environment")
     source = f"git+{repository.as_uri()}"
     if origin == "wheel":
@@ -77,10 +77,10 @@ def test_an_installed_copy_runs_up_and_names_a_mend_that_works(origin, repositor
         up.close()
 
     (environment.borrowed / "torch").unlink()
-    complaint, mend = call(environment.command, "up", "--data-dir", tmp_path / "data", status=2).splitlines()
+    complaint, fix = call(environment.command, "up", "--data-dir", tmp_path / "data", status=2).splitlines()
     assert "needs the `worker` extra (torch not found)" in complaint
-    assert "[worker]" in mend
-    call(*shlex.split(mend), "--dry-run")
+    assert "[worker]" in fix
+    call(*shlex.split(fix), "--dry-run")
 
 
 def test_the_mend_follows_a_checkout_and_outlives_a_deleted_wheel(tmp_path):

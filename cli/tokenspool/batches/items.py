@@ -48,7 +48,7 @@ def find_column(name: str, columns: tuple[str, ...], line: int) -> str:
     if not matches:
         raise StartError(f"Line {line} has no {name!r}. It has {', '.join(map(repr, columns)) or 'nothing'}.")
     if len(matches) > 1:
-        raise StartError(f"Line {line} has both {matches[0]!r} and {matches[1]!r}. Spell {name!r} as one of them.")
+        raise StartError(f"Line {line} has both {matches[0]!r} and {matches[1]!r}. Write {name!r} as one of them.")
     return matches[0]
 
 

@@ -84,7 +84,7 @@ def test_a_reader_that_leaves_causes_no_traceback(api):
         assert (command.stderr.read(), command.wait()) == (b"", 141)
 
 
-def test_at_a_terminal_ctrl_c_cancels_the_answer_and_control_codes_are_spelled_out(api):
+def test_at_a_terminal_ctrl_c_cancels_the_answer_and_control_codes_are_escaped(api):
     ours, theirs = pty.openpty()
     screen = bytearray()
 
