@@ -23,15 +23,15 @@ def steps(job):
 def test_a_killed_workers_jobs_go_on_from_the_next_token(stack, start):
     api, *workers = start({}, {}, lease=1.5)
     text = "a € sign, 漢字 and 🙂 span tokens. " * 3
-    native = WatchedJob(api).wait_tokens()
+    watched = WatchedJob(api).wait_tokens()
     others = [api.submit(f"[pace:0.02][say:{text}STOP]", max_tokens=500, stop="STOP", n=2) for _ in range(4)]
     for job in others:
         api.until(job, lambda job: job["text"])
-    victim, survivor = holder_first(native, workers)
+    victim, survivor = holder_first(watched, workers)
     victim.kill()
 
-    job = native.assert_whole()
-    assert (job["worker"], native.workers[-1]) == (survivor.name, survivor.name)
+    job = watched.assert_whole()
+    assert (job["worker"], watched.workers[-1]) == (survivor.name, survivor.name)
     assert "failed_over" in steps(job)
     for other in others:
         events = list(api.events(other))

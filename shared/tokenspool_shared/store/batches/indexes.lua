@@ -35,8 +35,8 @@ function M.write(kind, record, fields)
 end
 
 -- A record as Redis holds it, in text: a reply would cut a Lua number to an integer.
-function M.reply(kind, id)
-  local record = core.read(kind, id)
+function M.reply(kind, id, owner)
+  local record = core.read(kind, id, owner)
   return record and {map = record}
 end
 
@@ -51,5 +51,5 @@ function M.list(args)
 end
 
 function M.read(args)
-  return core.read(args.kind, args.id, args.owner) and M.reply(args.kind, args.id)
+  return M.reply(args.kind, args.id, args.owner)
 end
