@@ -53,7 +53,8 @@ def server_errors(api, operation, known):
 
 def test_no_generated_request_gets_a_server_error(stack, start):
     # No worker serves `unserved`, so no generated config can make one load anything.
-    api_settings = {"key": ADMIN_KEY, "env": {"TOKENSPOOL_ADMIN_KEY": ADMIN_KEY}, "models": ["unserved"]}
+    # Were it the only such model, an embedding that names none would go to it, and wait for ever.
+    api_settings = {"key": ADMIN_KEY, "env": {"TOKENSPOOL_ADMIN_KEY": ADMIN_KEY}, "models": ["unserved", "idle"]}
     api, worker = start(
         {"context": 256, "offline": True, "engine_option": {"tokens_per_step": 64}},
         api=api_settings | {"default_model": "scripted"},
