@@ -89,13 +89,12 @@ function M.sync(args, report, details)
     end
   end
 
-  local over = {}
+  local over, leases = {}, key('leases')
   for claim, id in pairs(args.claims) do
-    local standing, status = unpack(call('HMGET', key('job', id), 'claim', 'status'))
-    if standing == claim then
-      call('ZADD', key('leases'), renewed, id)
+    if call('HGET', key('job', id), 'claim') == claim then
+      call('ZADD', leases, renewed, id)
     else
-      over[claim] = status or 'gone'
+      over[claim] = call('HGET', key('job', id), 'status') or 'gone'
     end
   end
 

@@ -41,7 +41,7 @@ local function append(job, write)
   end
   local tokens = 0
   for _, event in ipairs(write.events) do
-    local kind, data, token_ids, token_count = unpack(event)
+    local kind, data, token_ids, token_count = event[1], event[2], event[3], event[4]
     records.log_event(job, kind, data, token_ids)
     tokens = tokens + token_count
   end
@@ -95,7 +95,7 @@ function M.write(args)
     else
       ended = records.read(write.id) or {status = 'gone'}
     end
-    over[write.claim] = ended and ended.status
+    if ended then over[write.claim] = ended.status end
   end
   for model in pairs(freed) do queue.dispatch(model) end
   return {map = over}
