@@ -15,7 +15,7 @@ from tokenspool_api.batches.coordinator import Coordinators
 from tokenspool_api.batches.intake import BatchIntake
 from tokenspool_api.batches.routes import batches_router, files_router
 from tokenspool_api.console import routes as console
-from tokenspool_api.dialects.openai import chat, completions, embeddings
+from tokenspool_api.dialects.openai import chat, completions, embeddings, tokenize
 from tokenspool_api.dialects.rerank import routes as rerank
 from tokenspool_api.dialects.responses import routes as responses
 from tokenspool_api.dialects.tgi import routes as tgi
@@ -29,6 +29,7 @@ from tokenspool_api.jobs.intake import Intake
 from tokenspool_api.jobs.relay import Relay
 from tokenspool_api.jobs.routes import jobs_router
 from tokenspool_api.jobs.runner import JobRunner
+from tokenspool_api.jobs.tokenizers import Tokenizers
 from tokenspool_api.metrics import routes as metrics
 from tokenspool_api.metrics.request_counts import RequestCounts
 from tokenspool_api.operations import admin_routes, status_routes
@@ -72,13 +73,16 @@ def create_app(settings: ApiSettings) -> FastAPI:
     errors = ErrorResponses(DIALECTS.error_shapes)
     catalog, relay = Catalog(database, settings), Relay(jobs, subscriber, settings.keep_alive)
     check_url = partial(check_webhook, settings=settings)
-    runner = JobRunner(settings, DIALECTS, jobs, Intake(database, catalog, settings, check_url), relay, housekeeping)
+    intake = Intake(database, catalog, settings, check_url)
+    tokenizers = Tokenizers(database, subscriber, catalog, housekeeping)
+    runner = JobRunner(settings, DIALECTS, jobs, intake, relay, housekeeping, tokenizers)
 
     # A request is matched against these in this order, so the busiest come early.
     routers = (
         console.router(settings.flower_url),
         *(router(runner) for router in DIALECTS.routers),
         jobs_router(runner),
+        tokenize.router(runner),
         batches_router(database, BatchIntake(database, settings, check_url), DIALECTS.batch_endpoints, settings),
         files_router(database, housekeeping, settings),
         signing.router(WebhookStore(database), settings),

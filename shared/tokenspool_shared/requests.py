@@ -97,6 +97,10 @@ class GenerateRequest(Frozen):
     template_kwargs: dict[str, Any] = {}
     truncate_keep: int | None = Field(None, description="Fit a long prompt by keeping this many tokens and its end.")
     prompt_limit: int | None = Field(None, description="Keep only the last so many tokens of the prompt.")
+    continue_final_message: bool = Field(False, description="The answer goes on from the last message's text.")
+    min_tokens: int = Field(0, description="No end token or stop comes before so many tokens.")
+    stop_token_ids: list[int] = Field([], description="Tokens that end the answer, beside the model's own.")
+    cache_salt: str | None = Field(None, description="Only requests with the same salt share a cached prefix.")
 
 
 class EmbedRequest(Frozen):
@@ -115,7 +119,14 @@ class RerankRequest(Frozen):
 JobRequest = GenerateRequest | EmbedRequest | RerankRequest
 JOB_REQUEST: TypeAdapter[JobRequest] = TypeAdapter(Annotated[JobRequest, Field(discriminator="kind")])
 
+# An older worker ignores these fields. Each is a feature of the same name.
+_LATER_FIELDS = ("continue_final_message", "min_tokens", "stop_token_ids", "cache_salt")
 _WORK: dict[Kind, str] = {"generate": "generate text", "embed": "embed text", "rerank": "rerank documents"}
+
+
+def features_of(request: JobRequest) -> frozenset[str]:
+    """The features that a worker needs for this request."""
+    return frozenset(name for name in _LATER_FIELDS if getattr(request, name, None))
 
 
 def wrong_kind(model: str, serves: Kind, asked: Kind) -> Refusal:

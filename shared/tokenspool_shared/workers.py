@@ -51,6 +51,7 @@ class WorkerReport(Frozen):
     load_options: dict[str, Any] = {}
     gpus: list[Gpu] = []
     last_command: CommandResult | None = None
+    features: frozenset[str] = frozenset()
 
     def stored_options(self) -> dict[str, Any]:
         """The stored load options that the worker runs with."""

@@ -4,6 +4,7 @@ CHECKOUT is a folder with that release's source, and its dependencies must be in
 
     surface.json    the release's routes, commands, settings and Python names
     stored/         a user's folder after a crash: tokenspool.toml, the data folder, and a `tokenspool batch` run
+    source.tar.xz   the release's packages, which the tests run beside the present ones
     expected.json   what the release answered about those, and how the unfinished work must end
 
 Add a fixture for each release, and never write an old one again. Its keys open nothing but itself, and its Redis files
@@ -21,6 +22,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -321,6 +323,17 @@ def check_anonymous(folder, *paths):
         assert not found, f"{file} names this machine: {found[0]}"
 
 
+def pack_source(packages, target):
+    def kept(entry):
+        entry.uid, entry.gid, entry.uname, entry.gname, entry.mtime = 0, 0, "", "", 0
+        return None if "__pycache__" in entry.name else entry
+
+    with tarfile.open(target, "w:xz") as archive:
+        for folder in packages:
+            for module in folder.glob("*/__init__.py"):
+                archive.add(module.parent, module.parent.name, filter=kept)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkout", type=lambda text: Path(text).resolve())
@@ -342,6 +355,8 @@ def main():
             origin = Path(python("-c", f"import {package}; print({package}.__file__)").decode().strip())
             assert origin.is_relative_to(args.checkout), f"{package} comes from {origin}, and not from the checkout"
         (draft / "surface.json").write_bytes(python(HERE / "surface.py"))
+
+        pack_source(packages, draft / "source.tar.xz")
 
         (stored / "tokenspool.toml").write_text(CONFIG)
         up = Up(stored, "--engine-option=interrupted=true", packages=packages)

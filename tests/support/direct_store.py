@@ -4,6 +4,7 @@ import asyncio
 import json
 
 from tokenspool_shared.events import LoggedTokens, TokenEvent
+from tokenspool_shared.features import WORKER_FEATURES
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.requests import GenerateRequest
 from tokenspool_shared.settings.store import StoreSettings
@@ -32,6 +33,7 @@ def write_of(claim, seq, text="", ending=None):
 class DirectWorker:
     def __init__(self, store, name, slots, reserved):
         self.name, self.slots, self.reserved = name, slots, reserved
+        self.features = WORKER_FEATURES
         self.claims = ClaimStore(store.database, name, name, LEASE)
         self._client = store.client
         self.control = store.client.pubsub()
@@ -41,7 +43,7 @@ class DirectWorker:
 
     def sync(self, state="ready", claims=(), **options):
         fields = {"id": self.name, "name": self.name, "slots": self.slots, "reserved_slots": self.reserved}
-        report = WorkerReport(model=MODEL, engine="none", state=state, details=_INFO, **fields)
+        report = WorkerReport(model=MODEL, engine="none", state=state, details=_INFO, features=self.features, **fields)
         return self.claims.sync(report, {claim.token: claim.job_id for claim in claims}, **options)
 
     def next_message(self):

@@ -20,7 +20,8 @@ from tokenspool_shared.store.batches.records import BatchError, BatchRecord, End
 from tokenspool_shared.store.batches.store import BatchStore, outbox_of
 from tokenspool_shared.store.constants import UNCLAIMED
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.jobs.records import new_job_id
+from tokenspool_shared.store.features import older_process
+from tokenspool_shared.store.jobs.records import Submission, new_job_id
 from tokenspool_shared.store.jobs.subscriber import Subscriber
 
 logger = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ class Coordinator:
         validating: asyncio.Semaphore,
     ) -> None:
         self.batch = batch
+        self._database = database
         self._runner = runner
         self._settings = runner.settings
         self._store = BatchStore(database)
@@ -81,6 +83,8 @@ class Coordinator:
         self._slices = slices
         self._validating = validating
         self._changed = asyncio.Event()
+        # The next line, while a process of an older release lacks a feature that it needs.
+        self._waiting: SourceLine | None = None
 
     def wake(self) -> None:
         self._changed.set()
@@ -126,7 +130,7 @@ class Coordinator:
                 await self._slices.pause_if_due()
                 _collect(step, job, progress.ending, self._runner.dialects)
             await self._take(step, lines, translator, progress)
-            if not progress.ended and not progress.room:
+            if not progress.ended and (self._waiting or not progress.room):
                 await wait_at_most(self._changed, _POLL_S)
             self._changed.clear()
 
@@ -134,19 +138,33 @@ class Coordinator:
         self, step: Step, lines: AsyncIterator[SourceLine], translator: LineTranslator, progress: Progress
     ) -> None:
         size = 0
+        understood: set[tuple[str, frozenset[str]]] = set()
         for _ in range(min(progress.room, _STEP_ANSWERS if progress.ending else _STEP_JOBS)):
-            source = await anext(lines)
+            source, self._waiting = self._waiting or await anext(lines), None
             line = translator.parse(source.text)
-            step.cursor = source.position + 1
             if progress.ending:
                 step.add_error(_unfinished_line(new_job_id(), line.custom_id, progress.ending))
-                continue
-            try:
-                step.jobs.append((LineKey(source.position, line.custom_id), await translator.submission(line)))
-            except Refusal as refusal:
-                step.add_error(_error_line(new_job_id(), line.custom_id, refusal.problem))
-            if (size := size + len(source.text) + translator.defaults_bytes) > _STEP_BYTES:
+            else:
+                size += len(source.text) + translator.defaults_bytes
+                try:
+                    job = await translator.submission(line)
+                except Refusal as refusal:
+                    step.add_error(_error_line(new_job_id(), line.custom_id, refusal.problem))
+                else:
+                    if not await self._is_understood(job, understood):
+                        self._waiting = source
+                        return
+                    step.jobs.append((LineKey(source.position, line.custom_id), job))
+            step.cursor = source.position + 1
+            if size > _STEP_BYTES:
                 return
+
+    async def _is_understood(self, job: Submission, understood: set[tuple[str, frozenset[str]]]) -> bool:
+        """Whether every live process has the features that a job needs. `understood` spares asking twice in a step."""
+        if (job.model, job.needs) not in understood and await older_process(self._database, job.needs, job.model):
+            return False
+        understood.add((job.model, job.needs))
+        return True
 
 
 def _collect(step: Step, job: EndedJob, ending: Ending | None, dialects: Dialects) -> None:

@@ -6,7 +6,7 @@ from pydantic import AliasChoices, Field
 
 from tokenspool_api.dialects.formats import ANY_OBJECT, Schema, check_enforceable
 from tokenspool_api.dialects.sampling import REFUSED_IN_SAMPLING, SamplingBody
-from tokenspool_api.http.bodies import Body, Items, Unsupported, unsupported
+from tokenspool_api.http.bodies import Body, Items, Unsupported, later_field, unsupported
 from tokenspool_api.http.errors import missing
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import GenerateRequest, Grammar, Message, Tool
@@ -17,10 +17,8 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 REFUSED_IN_CONVERSATION: Unsupported = {
     **REFUSED_IN_SAMPLING,
-    "add_generation_prompt": (True,),
     "add_special_tokens": (False,),
     "chat_template": (),
-    "continue_final_message": (False,),
     "documents": ([],),
     "echo": (False,),
     "include_reasoning": (True,),
@@ -131,6 +129,8 @@ class ConversationBody(SamplingBody):
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = Field(None, description="Variables for the chat template.")
+    continue_final_message: bool = later_field(False, description="The answer goes on from the last message's text.")
+    add_generation_prompt: bool | None = later_field(None, description="False only with `continue_final_message`.")
     prompt_cache_options: PromptCacheOptions | None = None
 
     def functions_offered(self) -> list[Function]:
@@ -152,6 +152,7 @@ class ConversationBody(SamplingBody):
             logprobs=logprobs,
             template_kwargs=thinking | (self.chat_template_kwargs or {}),
             parallel_tool_calls=self.parallel_tool_calls,
+            continue_final_message=self.continue_final_message,
             **self._tool_fields(),
         )
         for tool in request.tools:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field
 
 from tokenspool_api.dialects.formats import Format, Schema, StructuredOutputs, check_enforceable, grammars_among
-from tokenspool_api.http.bodies import Body, Items, Unsupported, check_limit
+from tokenspool_api.http.bodies import Body, Items, Unsupported, check_limit, later_field
 from tokenspool_api.jobs.dialect import JobBody
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import NEUTRAL_ENGINE_SAMPLING, GenerateRequest, Grammar, Sampling, check_conflicts
@@ -27,20 +27,17 @@ REFUSED_IN_SAMPLING: Unsupported = {
     # vLLM
     "allowed_token_ids": (),
     "bad_words": ([],),
-    "cache_salt": (),
     "guided_grammar": (),
     "guided_whitespace_pattern": (),
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "logits_processors": ([],),
-    "min_tokens": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "skip_special_tokens": (True,),
     "spaces_between_special_tokens": (True,),
-    "stop_token_ids": ([],),
     "structural_tag": (),
     "use_beam_search": (False,),
     # llama.cpp
@@ -85,6 +82,9 @@ class SamplingBody(JobBody):
     n: Count = 1
     best_of: Count | None = None
     stop: str | StopStrings | None = None
+    stop_token_ids: Items[Annotated[int, Field(ge=0, lt=2**31)]] = later_field([], max_length=1024)
+    min_tokens: int = later_field(0, ge=0, lt=2**31, description="No end token or stop comes before so many tokens.")
+    cache_salt: str | None = later_field(None, max_length=1024, description="Keeps cached prefixes apart.")
     truncate: Truncate | None = Field(None, description="Fit a long prompt by cutting its middle.")
     truncate_prompt_tokens: Count | Literal[-1] | None = Field(None, description="Keep only the last so many tokens.")
     response_format: Format | None = None
@@ -131,6 +131,9 @@ class SamplingBody(JobBody):
             n=self.n,
             best_of=self.best_of,
             stop=stop,
+            stop_token_ids=self.stop_token_ids,
+            min_tokens=self.min_tokens,
+            cache_salt=self.cache_salt,
             seed=seed_or_random(self.seed),
             sampling=Sampling(max_tokens=max_tokens, logit_bias=self._logit_bias(), **given),
             grammar=await self._grammar(),

@@ -91,6 +91,15 @@ def check_limit(param: str, count: int, limit: int, unit: str) -> None:
         raise Refusal("limit_exceeded", f"`{param}` asks for {count} {unit}, and the limit is {limit}.", param=param)
 
 
+def later_field(default: Any, **options: Any) -> Any:
+    """A body's field that the first release lacks.
+
+    An Idempotency-Key is tied to a digest of the dumped body. This field is dumped only when it is used, so a request
+    that is repeated across an update keeps its digest.
+    """
+    return Field(default, exclude_if=lambda value: value == default, **options)
+
+
 class Body(BaseModel):
     """JSON from a client. Types are strict, but `null` means absent and 100.0 is 100. Unknown fields are ignored."""
 

@@ -28,6 +28,8 @@ class JobBody(Body):
     """A body that becomes one job. `dialect` is stored with the job, and selects how its result is rendered."""
 
     dialect: ClassVar[str]
+    # The features that every job of this dialect needs. See `tokenspool_shared.features`.
+    dialect_needs: ClassVar[frozenset[str]] = frozenset()
 
     model: str | None = Field(None, description="May be left out where there is a default, or only one model fits.")
     priority: Priority | None = Field(None, description="`normal` by default.")
@@ -47,6 +49,10 @@ class JobBody(Body):
     def options(self) -> dict[str, Any]:
         """What rendering the result depends on, to be stored with the job."""
         return {}
+
+    def needs(self) -> frozenset[str]:
+        """The features that this body needs, beside those that follow from its request's fields."""
+        return self.dialect_needs
 
 
 class Translator(Protocol):

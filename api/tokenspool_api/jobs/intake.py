@@ -10,7 +10,7 @@ from tokenspool_api.http.gate import Caller
 from tokenspool_api.jobs.catalog import Catalog
 from tokenspool_api.jobs.dialect import JobBody
 from tokenspool_shared.errors import ProblemError, Refusal, StoreFull, StoreUnavailable
-from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest, Priority
+from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest, Priority, features_of
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.store.constants import WEBHOOK_OUTBOX
 from tokenspool_shared.store.database import AsyncDatabase
@@ -104,6 +104,7 @@ class Intake:
             digest=digest,
             prefixes=prefix_digests(request, caller.owner, model) if settings.cache_routing else (),
             outbox=WEBHOOK_OUTBOX if body.webhook else None,
+            needs=body.needs() | features_of(request),
         )
 
     async def submit(self, body: JobBody, caller: Caller, idempotency_key: str | None = None) -> JobRecord:

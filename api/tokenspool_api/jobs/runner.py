@@ -16,10 +16,13 @@ from tokenspool_api.jobs.dialect import Dialects, JobBody, Translator
 from tokenspool_api.jobs.housekeeping import Housekeeping
 from tokenspool_api.jobs.intake import Intake
 from tokenspool_api.jobs.relay import Relay
+from tokenspool_api.jobs.tokenizers import Tokenizers
 from tokenspool_shared.errors import Problem, ProblemError, Refusal
+from tokenspool_shared.requests import GenerateRequest
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.store.jobs.records import JobRecord
 from tokenspool_shared.store.jobs.store import JobStore
+from tokenspool_shared.tokenizing import Tokenize, Tokenized
 
 B = TypeVar("B", bound=JobBody)
 
@@ -43,6 +46,7 @@ class JobRunner:
     intake: Intake
     relay: Relay
     housekeeping: Housekeeping
+    tokenizers: Tokenizers
 
     async def read_body(self, request: Request, kind: type[B], **fixed: Any) -> B:
         """`fixed` are fields that the route decides."""
@@ -52,6 +56,13 @@ class JobRunner:
         record = await self.intake.submit(body, caller_of(request), request.headers.get("idempotency-key"))
         request.scope["tokenspool.job_id"] = record.id
         return record
+
+    async def tokenize(self, request: Request, body: JobBody, *, with_pieces: bool = False) -> Tokenized:
+        """The prompt that this body's job would give the model, however long it is. No job is made."""
+        body = await body.resolved(self.jobs, caller_of(request).scope)
+        translated = await body.to_request(self.settings)
+        assert isinstance(translated, GenerateRequest)
+        return await self.tokenizers.ask(body.model, Tokenize(request=translated, with_pieces=with_pieces))
 
     async def answer(
         self, request: Request, body: JobBody, render: Callable[[JobRecord], Any] | None = None

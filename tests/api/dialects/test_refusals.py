@@ -54,7 +54,6 @@ AT_THE_DOOR = [
     (CHAT, {"chat_template_kwargs": {"messages": []}}, INVALID, "chat_template_kwargs"),
     (CHAT, {"modalities": ["text", "audio"]}, UNSUPPORTED, "modalities"),
     (CHAT, {"web_search_options": {}}, UNSUPPORTED, "web_search_options"),
-    (CHAT, {"min_tokens": 5}, UNSUPPORTED, "min_tokens"),
     (CHAT, {"structured_outputs": {"grammar": "root ::= 'a'"}}, UNSUPPORTED, "structured_outputs.grammar"),
     (CHAT, {"response_format": {"type": "yaml"}}, INVALID, "response_format.type"),
     (CHAT, {"response_format": {"type": "json_schema"}}, MISSING, "response_format"),

@@ -1,6 +1,5 @@
 """Bad submissions get an error that names the cause, and harm nobody else."""
 
-
 from tests.support.scripted_engine import expected_text
 
 

@@ -13,10 +13,13 @@ from tokenspool_shared.store.batches.records import LineKey, NewBatch, Step
 from tokenspool_shared.store.batches.store import BatchStore
 from tokenspool_shared.store.constants import WEBHOOK_OUTBOX
 from tokenspool_shared.store.core import Script
+from tokenspool_shared.store.features import older_process
 from tokenspool_shared.store.fleet.access import AccessStore, Limits
+from tokenspool_shared.store.fleet.questions import OpenQuestion, QuestionStore
 from tokenspool_shared.store.fleet.store import FleetStore
 from tokenspool_shared.store.fleet.totals import TotalsStore
 from tokenspool_shared.store.webhooks.store import WebhookStore
+from tokenspool_shared.tokenizing import Detokenize, Tokenized
 from tokenspool_shared.workers import Command
 
 _TIME = re.compile(r"\b\d{10}(\.\d+)?\b")
@@ -69,6 +72,13 @@ def use_jobs(store, worker):
     assert store.run(store.jobs.cancel("unwanted", erase=True)).deleted
 
 
+def use_questions(store):
+    question = OpenQuestion(store.async_database, MODEL, Detokenize(token_ids=[97]), {"tokenize"})
+    assert store.run(question.ask())
+    QuestionStore(store.database).answer(question.id, Tokenized(text="a", context=1))
+    assert store.run(question.answer()).text == "a"
+
+
 async def use_webhooks(database):
     webhooks = WebhookStore(database)
     assert (await webhooks.claim(5, 600)).ids == ["job"]
@@ -101,12 +111,14 @@ async def use_fleet(database):
     assert await fleet.workers() == [await fleet.worker("a")]
     assert await fleet.command("a", Command(id="1", action="drain")) == "sent"
     assert [model.name for model in await fleet.models([])] == [MODEL]
+    assert await older_process(database, {"min_tokens"}, MODEL) is None
     await fleet.retire(MODEL)
     await fleet.fail_retired()
 
 
 def test_a_second_run_of_any_script_changes_nothing(store, repeated):
     use_jobs(store, store.worker("a"))
+    use_questions(store)
     for use in (use_webhooks, use_batches, use_fleet):
         store.run(use(store.async_database))
     assert repeated == {each.name for each in gc.get_objects() if type(each) is Script}

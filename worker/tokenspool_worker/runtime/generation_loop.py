@@ -7,12 +7,14 @@ from typing import Any
 
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.events import LoggedTokens, StartedEvent
-from tokenspool_shared.models import EngineLoad
-from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest
+from tokenspool_shared.models import EngineLoad, ModelInfo
+from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest, Sampling
 from tokenspool_shared.store.jobs.claims import ClaimStore, Write
+from tokenspool_shared.tokenizing import Question, Tokenized
 from tokenspool_worker.engines.interface import LoadedGenerator, SequenceRequest, Update
 from tokenspool_worker.runtime.attempts import Attempt, Writer, persistently
 from tokenspool_worker.runtime.loop import Loop
+from tokenspool_worker.text.counting import answer_question
 from tokenspool_worker.text.generation import Generation
 from tokenspool_worker.text.plan import Plan, can_resume, plan_job
 
@@ -108,6 +110,12 @@ class GenerationLoop(Loop):
         )
         message = f"The job lost its worker after part of its text was read, and {reason}. Submit it again."
         raise Refusal("cannot_continue", message, status=500)
+
+    def answer(self, question: Question) -> Tokenized:
+        def plan(request: GenerateRequest, info: ModelInfo) -> Plan:
+            return plan_job(request, Sampling(), self._tokenizer, info)
+
+        return answer_question(question, plan, self._tokenizer, self.info)
 
     def engine_load(self) -> EngineLoad:
         return self._engine.load()

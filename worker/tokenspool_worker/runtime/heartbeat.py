@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from tokenspool_shared.errors import StoreUnavailable
+from tokenspool_shared.features import WORKER_FEATURES
 from tokenspool_shared.models import EngineLoad
 from tokenspool_shared.store.jobs.claims import ClaimStore
 from tokenspool_shared.workers import Command, WorkerReport, WorkerState
@@ -36,8 +37,8 @@ class Heartbeat:
     def nudge(self) -> None:
         self._due.set()
 
-    def listen(self) -> None:
-        self._store.listen(self.nudge, self._stopped)
+    def listen(self, on_question: Callable[[str], None]) -> None:
+        self._store.listen(lambda message: on_question(message) if message else self.nudge(), self._stopped)
 
     def run(self, lease: float) -> None:
         while not self._stopped.is_set():
@@ -91,4 +92,5 @@ class Heartbeat:
             load_options=live_options(settings),
             gpus=self._gpus.read(),
             last_command=now.last_command,
+            features=WORKER_FEATURES,
         )

@@ -6,8 +6,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from tokenspool_shared.errors import Refusal
 from tokenspool_shared.models import EngineLoad
 from tokenspool_shared.requests import JobRequest
+from tokenspool_shared.tokenizing import Question, Tokenized
 from tokenspool_worker.engines.interface import LoadedModel
 from tokenspool_worker.runtime.attempts import Attempt, Writer
 
@@ -27,6 +29,10 @@ class Loop(ABC):
     @abstractmethod
     def join(self, attempt: Attempt, request: JobRequest) -> None:
         """Prepare a job on the calling thread and order it in, or raise `Refusal`."""
+
+    def answer(self, question: Question) -> Tokenized:
+        """Answer a question for the tokenizer on the calling thread, or raise `Refusal`."""
+        raise Refusal("wrong_model_kind", "Only a model that generates text can tokenize.", param="model")
 
     def leave(self, attempt: Attempt) -> None:
         self._orders.put(lambda: self._remove(attempt))

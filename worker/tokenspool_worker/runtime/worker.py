@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable
 
 from tokenspool_shared.errors import StartError
-from tokenspool_shared.requests import JOB_REQUEST, wrong_kind
+from tokenspool_shared.requests import wrong_kind
 from tokenspool_shared.settings.worker import WorkerSettings
 from tokenspool_shared.store.connection import wait_for_redis
 from tokenspool_shared.store.database import Database
+from tokenspool_shared.store.fleet.questions import QuestionStore
 from tokenspool_shared.store.jobs.claims import ClaimStore
+from tokenspool_shared.store.jobs.records import parse_request
 from tokenspool_shared.workers import Command, CommandResult
 from tokenspool_worker.engines.interface import LoadedGenerator
 from tokenspool_worker.engines.registry import load_model
@@ -23,6 +25,7 @@ from tokenspool_worker.runtime.generation_loop import GenerationLoop
 from tokenspool_worker.runtime.heartbeat import Heartbeat
 from tokenspool_worker.runtime.lifecycle import Lifecycle, State
 from tokenspool_worker.runtime.loop import Loop
+from tokenspool_worker.runtime.questions import Questions
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +40,9 @@ class Worker:
         self._id = secrets.token_hex(8)
         self._spawn = spawn
         self._flags = self._chosen = flags
-        self._store = ClaimStore(Database(flags), self._id, flags.name, flags.lease)
+        database = Database(flags)
+        self._store = ClaimStore(database, self._id, flags.name, flags.lease)
+        self._questions = Questions(QuestionStore(database), lambda: self._lifecycle.now.loop)
         self._attempts = Attempts()
         self._writer = Writer(self._store, self._attempts)
         self._heartbeat = Heartbeat(self._id, self._store, self._attempts, lambda: self._lifecycle.now)
@@ -60,7 +65,7 @@ class Worker:
         settings = self._configured(self._flags)
         self._lifecycle.change(settings=settings)
         self._spawn("heartbeat", lambda: self._heartbeat.run(self._flags.lease))
-        self._spawn("control", self._heartbeat.listen)
+        self._spawn("control", lambda: self._heartbeat.listen(self._questions.take))
         self._spawn("writer", self._writer.run)
         self._spawn("celery", lambda: consume(self._flags, self._id, self._run_job))
         try:
@@ -94,7 +99,7 @@ class Worker:
         self._attempts.add(attempt)
         if loop:
             with self._writer.preparing(attempt):
-                request = JOB_REQUEST.validate_json(claim.request)
+                request = parse_request(claim.request)
                 if request.kind != loop.info.kind:
                     raise wrong_kind(self._lifecycle.now.settings.public_name, loop.info.kind, request.kind)
                 loop.join(attempt, request)

@@ -101,5 +101,5 @@ class BatchStore(IndexedStore[BatchRecord]):
             "declared": dict.fromkeys(declared, True),
             "max_fill": max_fill,
         }
-        values = [value for _, job in step.jobs for value in (job.request.to_json(), job.envelope.to_json())]
+        values = [value for _, job in step.jobs for value in job.values()]
         return await self._database.run(_STEP, arguments, bytes(step.output), bytes(step.errors), *values)

@@ -69,7 +69,8 @@ function M.sync(args, report, details)
   core.pass_memory_limit()
   if old_model and (not ready or old_model ~= args.model) then call('SREM', key('ready', old_model), args.id) end
   call('HSET', state, 'report', report, 'model', args.model, 'state', args.state, 'seen', core.stamp(),
-    'lease', args.lease, 'slots', args.slots, 'reserved', args.reserved, 'full', args.full and 1 or 0)
+    'lease', args.lease, 'slots', args.slots, 'reserved', args.reserved, 'full', args.full and 1 or 0,
+    'features', args.features)
   call('PEXPIRE', state, math.ceil(math.max(60, 2 * args.lease) * 1000))
   call('ZADD', key('workers'), renewed, args.id)
   if ready then

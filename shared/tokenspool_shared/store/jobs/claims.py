@@ -136,6 +136,7 @@ class ClaimStore:
             "slots": report.slots,
             "reserved": report.reserved_slots,
             "full": report.load.full,
+            "features": " ".join(sorted(report.features)),
             "lease": self._lease,
             "claims": claims,
             "keep": dict.fromkeys(keep, True),
@@ -149,19 +150,22 @@ class ClaimStore:
     def config(self, model: str) -> ModelConfig:
         return ModelConfig.model_validate_json(self._database.command("HGET", key("configs"), model) or "{}")
 
-    def listen(self, on_nudge: Callable[[], None], stop: threading.Event) -> None:
-        """Stay subscribed until `stop`. Jobs go only to a subscribed worker, and a message means "sync now"."""
+    def listen(self, on_message: Callable[[str], None], stop: threading.Event) -> None:
+        """Stay subscribed until `stop`, since jobs go only to a subscribed worker.
+
+        A message is the id of a question for the tokenizer, or else empty, which means "sync now".
+        """
         while not stop.is_set():
             try:
                 with self._database.client.pubsub() as subscription:
                     subscription.subscribe(key("control", self._worker_id))
-                    self._relay_messages(subscription, on_nudge, stop)
+                    self._relay_messages(subscription, on_message, stop)
             except (redis.RedisError, OSError) as error:
                 logger.debug("The control channel is down: %s", error)
                 stop.wait(0.1)
 
     @staticmethod
-    def _relay_messages(subscription: Any, on_nudge: Callable[[], None], stop: threading.Event) -> None:
+    def _relay_messages(subscription: Any, on_message: Callable[[str], None], stop: threading.Event) -> None:
         """Returns when a ping goes unanswered, which is the only sign of a link that silently died."""
         silent = 0
         while not stop.is_set() and silent < 3:
@@ -170,4 +174,4 @@ class ClaimStore:
             if not message:
                 subscription.ping()
             elif message["type"] != "pong":
-                on_nudge()
+                on_message(message["data"].decode() if message["type"] == "message" else "")

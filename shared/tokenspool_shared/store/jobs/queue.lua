@@ -3,6 +3,7 @@
 
 local constants = require('constants')
 local core = require('core')
+local features = require('features')
 local celery = require('jobs.celery')
 local lifecycle = require('jobs.lifecycle')
 local records = require('jobs.records')
@@ -32,7 +33,7 @@ function M.add(new, request, envelope_json)
   local state = key('job', job.id)
   call('HSET', state, 'created', now, 'place', job.place, 'seq', 0, 'attempt', 0, 'model', new.model,
     'owner', new.owner, 'priority', new.priority, 'ttl', new.ttl, 'token', new.token)
-  for _, field in ipairs({'batch', 'outbox', 'prefixes', 'idempotency'}) do
+  for _, field in ipairs({'batch', 'outbox', 'prefixes', 'idempotency', 'needs'}) do
     if new[field] then call('HSET', state, field, new[field]) end
   end
   if new.timeout then
@@ -47,7 +48,7 @@ end
 function M.live_workers(model)
   local workers = {}
   for _, id in ipairs(call('SMEMBERS', key('ready', model))) do
-    local f = call('HMGET', key('worker', id), 'seen', 'lease', 'slots', 'reserved', 'full', 'missed')
+    local f = call('HMGET', key('worker', id), 'seen', 'lease', 'slots', 'reserved', 'full', 'missed', 'features')
     if not f[1] then
       call('SREM', key('ready', model), id)
     -- A killed worker's subscription closes at once, long before its silence would tell.
@@ -55,6 +56,7 @@ function M.live_workers(model)
       workers[#workers + 1] = {
         id = id, lease = tonumber(f[2]), slots = tonumber(f[3]), reserved = tonumber(f[4]), full = f[5] == '1',
         missed = f[6] and now - f[6] < tonumber(f[2]), jobs = call('ZCARD', key('worker-jobs', id)),
+        features = f[7],
       }
     end
   end
@@ -67,6 +69,7 @@ local function is_suspect(job)
 end
 
 local function may_join(worker, job)
+  if features.first_missing(worker.features, job.needs) then return false end
   if call('EXISTS', key('worker-suspects', worker.id)) == 1 then return false end
   return not is_suspect(job) or call('EXISTS', key('worker-unproven', worker.id)) == 0
 end

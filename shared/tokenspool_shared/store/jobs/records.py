@@ -7,11 +7,16 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, Json
 
 from tokenspool_shared.errors import Problem
+from tokenspool_shared.features import WORKER_FEATURES, by_process
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.jobs import ACTIVE, Delivery, Milestone, Status, Timings, Usage
 from tokenspool_shared.outputs import Output
-from tokenspool_shared.requests import JobRequest, Priority
+from tokenspool_shared.requests import JOB_REQUEST, JobRequest, Priority
 from tokenspool_shared.store.core import Reply
+
+# A request that needs a feature is stored inside this. The first release dispatches with no regard to features, and a
+# worker of it that joins late then fails the job, where it would otherwise ignore a field and answer wrongly.
+_WRAPPER = '{"needs_features":'
 
 
 class Envelope(Frozen):
@@ -25,6 +30,10 @@ class Envelope(Frozen):
 
 def new_job_id() -> str:
     return f"job_{secrets.token_hex(16)}"
+
+
+def parse_request(stored: str) -> JobRequest:
+    return JOB_REQUEST.validate_json(stored[len(_WRAPPER) : -1] if stored.startswith(_WRAPPER) else stored)
 
 
 @dataclass(frozen=True)
@@ -45,12 +54,19 @@ class Submission:
     batch: str | None = None
     # When the job ends, its id is added to the outbox of this name.
     outbox: str | None = None
+    # The features that every API process, and every worker of the model, must have.
+    needs: frozenset[str] = frozenset()
     id: str = field(default_factory=new_job_id)
     token: str = field(default_factory=lambda: secrets.token_urlsafe(18))
 
     def arguments(self) -> dict[str, Any]:
         fields = vars(self) | {"request": None, "envelope": None, "prefixes": " ".join(self.prefixes) or None}
-        return {name: value for name, value in fields.items() if value is not None}
+        return {name: value for name, value in (fields | by_process(self.needs)).items() if value is not None}
+
+    def values(self) -> tuple[str, str]:
+        """The request and the envelope, as they are stored."""
+        request = self.request.to_json()
+        return f"{_WRAPPER}{request}}}" if self.needs & WORKER_FEATURES else request, self.envelope.to_json()
 
 
 class LogEntry(NamedTuple):

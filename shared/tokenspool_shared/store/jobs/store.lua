@@ -1,6 +1,7 @@
 -- The API's scripts for jobs.
 
 local core = require('core')
+local features = require('features')
 local lifecycle = require('jobs.lifecycle')
 local queue = require('jobs.queue')
 local records = require('jobs.records')
@@ -19,6 +20,7 @@ local function refusal(args)
     return 'owner_queue_full'
   end
   if core.memory_fill() >= args.max_fill then return 'store_full' end
+  return features.older_process(args)
 end
 
 -- A job is refused whole, or has its record and its place in the queue. Running this twice makes one job.

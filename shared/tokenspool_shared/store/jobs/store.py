@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Literal
 
 from tokenspool_shared.jobs import Status
-from tokenspool_shared.requests import JOB_REQUEST, JobRequest
+from tokenspool_shared.requests import JobRequest
 from tokenspool_shared.store.core import Page, Reply, Script, key
 from tokenspool_shared.store.database import AsyncDatabase
-from tokenspool_shared.store.jobs.records import JobRecord, JobState, LogEntry, StoredEvent, Submission
+from tokenspool_shared.store.features import OlderProcess
+from tokenspool_shared.store.jobs.records import JobRecord, JobState, LogEntry, StoredEvent, Submission, parse_request
 
 _LOG_PAGE = 256
 _LIST_PAGE = 200
@@ -30,7 +31,7 @@ class Admission:
 
 
 class _Submitted(Reply):
-    result: SubmitResult
+    result: SubmitResult | OlderProcess
     record: JobRecord | None = None
 
 
@@ -63,8 +64,9 @@ class JobStore:
         self._database = database
 
     async def submit(self, submission: Submission, admission: Admission) -> tuple[SubmitResult, JobRecord | None]:
-        values = submission.request.to_json(), submission.envelope.to_json()
-        reply = await self._database.run(_SUBMIT, submission.arguments() | vars(admission), *values)
+        reply = await self._database.run(_SUBMIT, submission.arguments() | vars(admission), *submission.values())
+        if isinstance(reply.result, OlderProcess):
+            raise reply.result.error()
         return reply.result, reply.record
 
     async def read(self, job_id: str, owner: str | None = None, *, reveals: bool = True) -> JobRecord | None:
@@ -79,7 +81,7 @@ class JobStore:
 
     async def read_request(self, job_id: str) -> JobRequest | None:
         stored = await self._database.command("HGET", key("job-data", job_id), "request")
-        return JOB_REQUEST.validate_json(stored) if stored else None
+        return parse_request(stored.decode()) if stored else None
 
     async def read_log(self, job_id: str, first: int) -> LogPage | None:
         return await self._database.run(_READ_LOG, {"id": job_id, "first": str(first), "count": _LOG_PAGE})

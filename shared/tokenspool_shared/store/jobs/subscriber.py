@@ -9,6 +9,7 @@ from typing import Any
 
 import redis
 
+from tokenspool_shared.features import API_FEATURES
 from tokenspool_shared.settings.store import StoreSettings
 from tokenspool_shared.store.connection import cancellable, connect_async
 from tokenspool_shared.store.core import key
@@ -63,7 +64,9 @@ class Subscriber:
     def __init__(self, settings: StoreSettings) -> None:
         self._client = connect_async(settings)
         self._timeout = settings.redis_timeout
-        self._listeners: dict[bytes, set[Listener]] = {}
+        # These stay subscribed. By them the store counts the API processes, and those that have each feature.
+        announced = [*(key("understands", feature) for feature in API_FEATURES), key("outbox")]
+        self._listeners: dict[bytes, set[Listener]] = {name.encode(): {Listener()} for name in announced}
         self._changes: list[tuple[str, bytes]] = []
         self._changed = asyncio.Event()
         self._heard = False

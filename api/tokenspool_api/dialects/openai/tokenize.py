@@ -1,0 +1,82 @@
+"""`POST /tokenize` and `/detokenize`, as in vLLM. They make no job."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from tokenspool_api.dialects.openai.chat import ChatBody
+from tokenspool_api.http.bodies import Body, Items, json_response, read_json, validate
+from tokenspool_api.http.openapi import documented_body
+from tokenspool_api.jobs.runner import JobRunner
+from tokenspool_shared.errors import Refusal
+from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.requests import GenerateRequest
+from tokenspool_shared.tokenizing import Detokenize, Tokenize
+
+_EXAMPLES = {"prompt": {"prompt": "Hello"}, "chat": {"messages": [{"role": "user", "content": "Hello"}]}}
+
+
+class TokenizePrompt(Body):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(ChatBody):
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: Items[Annotated[int, Field(ge=0, lt=2**31)]]
+
+
+class TokenizeReply(Frozen):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeReply(Frozen):
+    prompt: str
+
+
+def router(runner: JobRunner) -> APIRouter:
+    router = APIRouter(tags=["Tokenizer"])
+
+    @router.post(
+        "/tokenize",
+        response_model=TokenizeReply,
+        openapi_extra=documented_body(TokenizePrompt, TokenizeChat, examples=_EXAMPLES),
+    )
+    async def tokenize(request: Request) -> Response:
+        """The tokens of a `prompt`, or of `messages` and `tools`. `count` is that request's `prompt_tokens`."""
+        value = await read_json(request, runner.settings)
+        body: TokenizePrompt | TokenizeChat
+        if value.get("messages") is None:
+            body = validate(TokenizePrompt, value)
+            bare = GenerateRequest(prompts=[body.prompt], seed=0)
+            question = Tokenize(
+                request=bare, add_special_tokens=body.add_special_tokens, with_pieces=body.return_token_strs
+            )
+            answer = await runner.tokenizers.ask(body.model, question)
+        elif value.get("prompt") is None:
+            body = validate(TokenizeChat, value)
+            answer = await runner.tokenize(request, body, with_pieces=body.return_token_strs)
+        else:
+            raise Refusal("invalid_value", "Send `prompt` or `messages`, not both.", param="prompt")
+        tokens = answer.token_ids
+        return json_response(
+            TokenizeReply(count=len(tokens), max_model_len=answer.context, tokens=tokens, token_strs=answer.pieces)
+        )
+
+    @router.post("/detokenize", openapi_extra=documented_body(DetokenizeBody, examples={"ids": {"tokens": [72]}}))
+    async def detokenize(request: Request) -> DetokenizeReply:
+        """The text of token ids, special tokens included."""
+        body = validate(DetokenizeBody, await read_json(request, runner.settings))
+        return DetokenizeReply(prompt=(await runner.tokenizers.ask(body.model, Detokenize(token_ids=body.tokens))).text)
+
+    return router

@@ -1,0 +1,34 @@
+"""What this release understands and an older one would get wrong.
+
+Every process announces the features of its kind, and one that announces nothing is of the first release. A job names
+those that it needs, and is not accepted while a live process lacks one. A name is never reused.
+"""
+
+from collections.abc import Set
+
+# Every API process must know these, since any of them may render the job's result or deliver its webhook.
+API_FEATURES = frozenset(
+    {
+        "anthropic_messages",
+    }
+)
+# Every worker of the job's model must know these, since the job may start or continue on any of them.
+WORKER_FEATURES = frozenset(
+    {
+        "cache_salt",
+        "continue_final_message",
+        "min_tokens",
+        "stop_token_ids",
+        "tokenize",
+    }
+)
+
+
+def by_process(needs: Set[str]) -> dict[str, str | None]:
+    """Features as the store's scripts take them: the API's and the workers', each as words."""
+    if unknown := needs - API_FEATURES - WORKER_FEATURES:
+        raise ValueError(f"No process announces {', '.join(sorted(unknown))}. List it in {__name__}.")
+    return {
+        "api_needs": " ".join(sorted(needs & API_FEATURES)) or None,
+        "needs": " ".join(sorted(needs & WORKER_FEATURES)) or None,
+    }

@@ -1,0 +1,134 @@
+"""Processes of the first release beside the present ones, on one Redis."""
+
+import asyncio
+import tarfile
+
+import pytest
+
+from tests.api.batches.batching import Batches, codes, line
+from tests.compatibility.outside.outside_engine import letters
+from tests.compatibility.running import ENGINE, HERE, variables
+from tests.support.processes import wait_until
+from tests.support.stack import Stack
+from tokenspool_shared.features import API_FEATURES
+from tokenspool_shared.settings.store import StoreSettings
+from tokenspool_shared.store.database import AsyncDatabase
+from tokenspool_shared.store.features import older_process
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
+PREFILL = {"messages": [*CHAT["messages"], {"role": "assistant", "content": "So"}], "max_tokens": 3}
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """The environment in which a process is of the release."""
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(HERE / "releases/5fb507a/source.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return variables(folder)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    with Stack(tmp_path_factory.mktemp("mixed")) as stack:
+        yield stack, stack.api(models=["m", "other", "late"])
+
+
+@pytest.fixture(scope="module")
+def old_worker(mixed, release):
+    return mixed[0].worker("m", engine=ENGINE, env=release, name="old")
+
+
+def assert_refused(response, *causes):
+    assert (response.status_code, response.headers["Retry-After"]) == (503, "5"), response.text
+    error = response.json()["error"]
+    assert error["code"] == "mixed_releases"
+    assert all(cause in error["message"] for cause in causes), error
+
+
+@pytest.mark.parametrize(
+    ("feature", "body"),
+    [
+        ("min_tokens", CHAT | {"min_tokens": 2}),
+        ("stop_token_ids", CHAT | {"stop_token_ids": [7]}),
+        ("cache_salt", CHAT | {"cache_salt": "s"}),
+        ("continue_final_message", PREFILL | {"continue_final_message": True}),
+    ],
+)
+def test_what_an_old_worker_would_ignore_is_refused_for_its_model_alone(mixed, old_worker, feature, body):
+    _, api = mixed
+    for path in ("/v1/jobs", "/v1/chat/completions"):
+        assert_refused(api.http.post(path, json=body | {"model": "m"}), feature, "the worker 'old'")
+    assert api.cancel(api.submit(**body, model="other"))["status"] == "cancelled"
+
+
+def test_an_old_worker_serves_what_needs_no_feature_and_gets_no_question(mixed, old_worker):
+    _, api = mixed
+    assert api.run(model="m", seed=1, min_tokens=0, stop_token_ids=[])["text"] == letters(1, 20)
+    assert_refused(api.http.post("/tokenize", json={"model": "m", "prompt": "a"}), "tokenize", "'old'")
+
+
+def test_a_batch_line_waits_until_the_old_worker_is_gone(mixed, old_worker):
+    stack, api = mixed
+    batches = Batches(api)
+    lines = [line("first", max_tokens=3), line("salted", max_tokens=3, cache_salt="s"), line("last", max_tokens=3)]
+    batch, unwanted = (batches.create(lines, defaults={"model": "m"}) for _ in range(2))
+    stack.worker("m", engine=ENGINE, env=variables())
+    assert batches.until_completed(batch, 1)["request_counts"] == {"total": 3, "completed": 1, "failed": 0}
+    assert api.http.post("/tokenize", json={"model": "m", "prompt": "abc"}).json()["count"] == 3
+
+    batches.until_completed(unwanted, 1)
+    batches.post(unwanted, "cancel")
+    cancelled = codes(batches.results(batches.wait(unwanted)))
+    assert cancelled == {"first": None, "salted": "batch_cancelled", "last": "batch_cancelled"}
+
+    old_worker.kill()
+    assert codes(batches.results(batches.wait(batch))) == {"first": None, "salted": None, "last": None}
+    assert api.run(model="m", cache_salt="s")["status"] == "completed"
+
+
+def test_an_old_worker_that_joins_late_fails_such_a_job_and_never_answers_it_wrongly(mixed, release):
+    stack, api = mixed
+    needy, ordinary = api.submit(model="late", min_tokens=5), api.submit(model="late")
+    stack.worker("late", engine=ENGINE, env=release)
+    assert api.wait_job(ordinary)["status"] == "completed"
+    failed = api.wait_job(needy)
+    assert (failed["status"], failed["text"]) == ("failed", "")
+
+
+def test_an_old_api_process_is_seen_for_as_long_as_it_lives(mixed, release):
+    stack, api = mixed
+
+    async def look():
+        database = AsyncDatabase(StoreSettings(redis_url=stack.redis.url))
+        try:
+            return await older_process(database, API_FEATURES)
+        finally:
+            await database.close()
+
+    assert asyncio.run(look()) is None
+    old = stack.api(env=release, models=["other"])
+    assert "an API process" in str(wait_until(lambda: asyncio.run(look())).error())
+    assert api.cancel(api.submit(model="other", min_tokens=2))["status"] == "cancelled"
+    old.kill()
+    wait_until(lambda: asyncio.run(look()) is None)
+
+
+def test_an_idempotency_key_names_one_job_in_both_releases(mixed, release):
+    stack, api = mixed
+    old = stack.api(env=release, models=["other"])
+    tool = {"type": "function", "name": "f", "parameters": {"type": "object"}}
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    requests = [
+        ("/v1/jobs", {"messages": parts, "tools": [tool], "priority": "high", "response_format": {"type": "text"}}),
+        ("/v1/jobs", {"prompt": "go"}),
+        ("/v1/jobs", {"input": "go"}),
+        ("/v1/jobs", {"query": "go", "documents": ["a"]}),
+        ("/v1/responses", {"input": parts, "tools": [tool], "background": True, "reasoning": {"effort": "low"}}),
+    ]
+    for number, (path, body) in enumerate(requests):
+        options = {"json": body | {"model": "other"}, "headers": {"Idempotency-Key": str(number)}}
+        first, again = (each.http.post(path, **options) for each in (old, api))
+        assert again.is_success, (body, again.text)
+        assert again.json()["id"] == first.json()["id"]
+    old.kill()
