@@ -63,6 +63,9 @@ class Translator(Protocol):
     def token(self, event: Json) -> bytes:
         """`event` has the fields of `TokenEvent` that are not None."""
 
+    def keep_alive(self) -> bytes:
+        """What is sent in a silence, at any point after the opening. Some clients time out on SSE comments alone."""
+
     def closing(self, record: JobRecord) -> bytes:
         """The job completed."""
 

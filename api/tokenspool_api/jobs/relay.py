@@ -127,13 +127,17 @@ class Relay:
                             position = page.position
                             entries.append(LogEntry(0, 0, "queued", QueuedEvent(position=position).to_json().encode()))
                     now = time.monotonic()
-                    if entries or now >= alarm.due:
+                    if entries:
                         # A place in the queue is no news of the job, so it does not put off the next silence.
-                        if not entries or entries[0].seq or now >= alarm.due:
+                        if entries[0].seq:
                             alarm.due = now + self._keep_alive
+                        ended = entries[-1].type == "done"
                         yield entries
-                        if entries and entries[-1].type == "done":
+                        if ended:
                             return
+                    if now >= alarm.due:
+                        alarm.due = now + self._keep_alive
+                        yield []
             finally:
                 alarm.cancel()
 

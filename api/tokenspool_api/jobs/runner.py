@@ -1,5 +1,6 @@
 """Runs the job of a route that answers in the same request, and cancels it if the client leaves."""
 
+import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from starlette.responses import Response
 
 from tokenspool_api.http.bodies import json_response, read_json, validate
 from tokenspool_api.http.gate import caller_of
-from tokenspool_api.http.sse import COMMENT, EventStream, while_connected
+from tokenspool_api.http.sse import EventStream, while_connected
 from tokenspool_api.jobs.dialect import Dialects, JobBody, Translator
 from tokenspool_api.jobs.housekeeping import Housekeeping
 from tokenspool_api.jobs.intake import Intake
@@ -93,18 +94,22 @@ class JobRunner:
         if opened:
             yield translator.opening()
         events = self.relay.follow(job_id, first_silence=self.settings.header_wait)
+        sent_at = time.monotonic()
         try:
             with self._cancelled_if_abandoned(job_id, background):
                 async with aclosing(events):
                     async for entries in events:
-                        if not opened:
-                            if entries and entries[0].type != "started":
-                                continue
-                            opened = True
-                            yield translator.opening()
-                        chunk = b"".join([translator.token(orjson.loads(e.data)) for e in entries if e.type == "token"])
-                        if chunk or not entries:
-                            yield chunk or COMMENT
+                        if not opened and entries and entries[0].type != "started":
+                            continue
+                        chunk = b"" if opened else translator.opening()
+                        chunk += b"".join(translator.token(orjson.loads(e.data)) for e in entries if e.type == "token")
+                        now = time.monotonic()
+                        # Events may come and give the client nothing, as while a call is held back.
+                        if not chunk and (not entries or now - sent_at >= self.settings.keep_alive):
+                            chunk = translator.keep_alive()
+                        if chunk or not opened:
+                            opened, sent_at = True, now
+                            yield chunk
                 record = await self.relay.final(job_id)
             yield translator.closing(_completed(record))
         except ProblemError as error:

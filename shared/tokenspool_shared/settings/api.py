@@ -17,7 +17,7 @@ class ApiSettings(LogSettings, StoreSettings, BulkSettings, LimitSettings, Acces
     default_model: str | None = Field(None, description="The model for requests that name none.")
     wait_replicas: int = Field(0, ge=0, description="Accept a job only once this many Redis replicas hold it.")
     cache_routing: bool = Field(True, description="Prefer the worker that recently saw the start of a job's prompt.")
-    keep_alive: float = Field(10, gt=0, description="Seconds of silence after which a stream sends a comment.")
+    keep_alive: float = Field(10, gt=0, description="Seconds of silence after which a stream sends a keep-alive.")
     header_wait: float = Field(10, ge=0, description="Seconds that a streamed route waits for its job to start.")
     grace_period: float = Field(10, gt=0, description="Seconds within which a process exits after SIGTERM.")
     flower_url: str | None = Field(None, description="Where the console links to Flower.")

@@ -170,6 +170,10 @@ class ChatStream(ChunkStream):
     def opening(self) -> bytes:
         return b"".join(self._chunk(index, {"delta": {"role": "assistant", "content": ""}}) for index in range(self._n))
 
+    def keep_alive(self) -> bytes:
+        """An empty delta, for a choice whose ending has not been sent."""
+        return self._chunk(min(self._unfinished), {"delta": {}})
+
     def _gain(self, event: Json) -> bytes:
         text = event["text"]
         if len(event) == 2:

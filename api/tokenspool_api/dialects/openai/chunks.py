@@ -25,7 +25,7 @@ class ChunkStream(ABC):
         # Up to a choice's index: a token with only text is written without building any dict.
         self._start = orjson.dumps(self._heading)[:-1] + b',"choices":[{"index":'
         self._include_usage = options.include_usage
-        self._unfinished = choices
+        self._unfinished = set(range(choices))
         self._last: Json = {}
 
     @abstractmethod
@@ -35,6 +35,9 @@ class ChunkStream(ABC):
     @abstractmethod
     def _ending(self, reason: str) -> Json:
         """The fields of a choice's last chunk."""
+
+    @abstractmethod
+    def keep_alive(self) -> bytes: ...
 
     def _chunk(self, index: int, fields: Json) -> bytes:
         choice = {"index": index, "logprobs": None, "finish_reason": None} | fields
@@ -48,8 +51,8 @@ class ChunkStream(ABC):
         if "finish_reason" not in event:
             return gain
         ending = self._ending(event["finish_reason"])
-        self._unfinished -= 1
-        if self._unfinished:
+        if len(self._unfinished) > 1:
+            self._unfinished.discard(event["index"])
             return gain + self._chunk(event["index"], ending)
         self._last = {"index": event["index"], "logprobs": None} | ending
         return gain

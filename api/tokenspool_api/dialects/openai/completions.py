@@ -13,7 +13,7 @@ from tokenspool_api.dialects.replies import choices_of, heading, logprobs_of, us
 from tokenspool_api.dialects.sampling import REFUSED_IN_SAMPLING, Alternatives, SamplingBody
 from tokenspool_api.http.bodies import Items, Unsupported, check_limit
 from tokenspool_api.http.openapi import documented_body
-from tokenspool_api.http.sse import frame
+from tokenspool_api.http.sse import COMMENT, frame
 from tokenspool_api.jobs.dialect import Dialect, Json
 from tokenspool_api.jobs.runner import JobRunner
 from tokenspool_shared.errors import Refusal
@@ -130,6 +130,10 @@ class CompletionStream(ChunkStream):
     def __init__(self, body: PromptBody, record: JobRecord) -> None:
         super().__init__(record, "text_completion", len(as_list(body.prompt, "prompt")) * body.n, body.stream_options)
         self._scores: dict[int, _Scores] = defaultdict(lambda: _Scores(body.echo))
+
+    def keep_alive(self) -> bytes:
+        """A comment, since load tools take even an empty chunk for the first token."""
+        return COMMENT
 
     def _gain(self, event: Json) -> bytes:
         index, text = event["index"], event["text"]

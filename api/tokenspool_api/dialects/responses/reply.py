@@ -89,6 +89,14 @@ class OutputItems:
         event = choice.model_dump(exclude_none=True)
         self.take(event | {"tool_calls": [{"id": call["id"], "function": call} for call in event["tool_calls"]]})
 
+    def so_far(self) -> list[Json]:
+        """The items as a reader of the events has them, the open one with its text up to now."""
+        if self._open is None:
+            return self.items
+        text = "".join(self._pieces)
+        body: Json = {"arguments": text} if self._open == "function_call" else {"content": [self._part(text)]}
+        return [*self.items[:-1], self.items[-1] | body]
+
     def finish(self, status: str) -> list[Json]:
         """An answer with nothing in it is an empty message."""
         if status == "completed" and self._open in (None, "reasoning"):
@@ -235,6 +243,10 @@ class ResponseStream:
         if self._number > self._after:
             self._frames.append(frame(orjson.dumps({"type": kind, "sequence_number": self._number, **fields}), kind))
 
+    def _unnumbered(self, kind: str, fields: Json) -> bytes:
+        """An event that the log does not hold. It repeats the last number, so resuming after it misses nothing."""
+        return frame(orjson.dumps(fields | {"type": kind, "sequence_number": max(self._number, self._after)}), kind)
+
     def _flush(self) -> bytes:
         frames, self._frames = self._frames, []
         return b"".join(frames)
@@ -249,6 +261,11 @@ class ResponseStream:
         self._output.take(event)
         return self._flush()
 
+    def keep_alive(self) -> bytes:
+        """A client may replace its whole state with this response, so it has the output so far."""
+        response = outline(self._record, "in_progress") | {"output": self._output.so_far()}
+        return self._unnumbered("response.in_progress", {"response": response})
+
     def closing(self, record: JobRecord) -> bytes:
         if not self._output.items:
             # A batch's line keeps no log.
@@ -262,8 +279,7 @@ class ResponseStream:
         detail = error_detail(problem)
         error = detail | {"type": "error", "error": detail}
         if problem.code in _STREAM_FAULTS:
-            # It takes no number of its own, or a reader that resumes after it would miss an event.
-            return frame(orjson.dumps(error | {"sequence_number": max(self._number, self._after)}), "error")
+            return self._unnumbered("error", error)
         output = self._output.finish("incomplete")
         self._emit("error", error)
         response = outline(self._record, "cancelled" if problem.code == "cancelled" else "failed")

@@ -5,7 +5,7 @@ import codecs
 import orjson
 
 from tokenspool_api.dialects.replies import choices_of, logprobs_of
-from tokenspool_api.http.sse import frame
+from tokenspool_api.http.sse import COMMENT, frame
 from tokenspool_api.jobs.dialect import Json
 from tokenspool_shared.errors import Problem
 from tokenspool_shared.frozen import Frozen
@@ -79,6 +79,10 @@ class TgiStream:
 
     def opening(self) -> bytes:
         return b""
+
+    def keep_alive(self) -> bytes:
+        """A comment, since every event of this protocol is a token."""
+        return COMMENT
 
     def token(self, event: Json) -> bytes:
         tokens, rest, frames = event["logprobs"], event["text"], []
