@@ -12,6 +12,8 @@ from tests.support.processes import Process, RedisServer, flags, free_port, toke
 
 SCRIPTED = "tests.support.scripted_engine:load"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The smallest that makes correct tool calls.
+TOOL_MODEL = "ibm-granite/granite-4.0-350m"
 
 
 @dataclass
