@@ -15,6 +15,7 @@ from tokenspool_api.batches.coordinator import Coordinators
 from tokenspool_api.batches.intake import BatchIntake
 from tokenspool_api.batches.routes import batches_router, files_router
 from tokenspool_api.console import routes as console
+from tokenspool_api.dialects.anthropic import routes as anthropic
 from tokenspool_api.dialects.openai import chat, completions, embeddings, tokenize
 from tokenspool_api.dialects.rerank import routes as rerank
 from tokenspool_api.dialects.responses import routes as responses
@@ -49,7 +50,13 @@ from tokenspool_shared.store.jobs.subscriber import Subscriber
 from tokenspool_shared.store.webhooks.store import WebhookStore
 
 DIALECTS = Dialects(
-    chat.DIALECT, completions.DIALECT, embeddings.DIALECT, responses.DIALECT, rerank.DIALECT, tgi.DIALECT
+    chat.DIALECT,
+    completions.DIALECT,
+    embeddings.DIALECT,
+    responses.DIALECT,
+    anthropic.DIALECT,
+    rerank.DIALECT,
+    tgi.DIALECT,
 )
 
 

@@ -1,7 +1,7 @@
 """The parts of a reply that several dialects share."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 from tokenspool_api.jobs.dialect import Json
 from tokenspool_shared.outputs import Choice, Generated
@@ -25,6 +25,40 @@ def usage_and_timings(record: JobRecord) -> Json:
 def choices_of(record: JobRecord) -> list[Choice]:
     assert isinstance(record.output, Generated)
     return record.output.choices
+
+
+class Piece(NamedTuple):
+    """A stretch of reasoning, of text or of one call's arguments. Only a call's first piece has its id and name."""
+
+    kind: Literal["reasoning", "text", "call"]
+    text: str
+    call_id: str | None = None
+    name: str = ""
+
+
+def pieces_of(event: Json) -> Iterator[Piece]:
+    """What a token event adds, in the order in which the model wrote it. Only a call's first piece may be empty."""
+    if event.get("reasoning"):
+        yield Piece("reasoning", event["reasoning"])
+    text, start, offsets = event["text"], 0, iter(event.get("call_offsets", ()))
+    for call in event.get("tool_calls", ()):
+        function = call["function"]
+        if "id" in call:
+            offset = next(offsets, len(text))
+            if offset > start:
+                yield Piece("text", text[start:offset])
+            start = offset
+            yield Piece("call", function["arguments"], call["id"], function["name"])
+        elif function["arguments"]:
+            yield Piece("call", function["arguments"])
+    if start < len(text):
+        yield Piece("text", text[start:])
+
+
+def whole_event(choice: Choice) -> Json:
+    """One token event that stands for all those of a finished choice."""
+    event = choice.model_dump(exclude_none=True)
+    return event | {"tool_calls": [{"id": call["id"], "function": call} for call in event["tool_calls"]]}
 
 
 def logprobs_of(choice: Choice) -> list[Json]:

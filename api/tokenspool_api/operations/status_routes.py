@@ -25,6 +25,12 @@ def _model_view(model: KnownModel) -> dict[str, Any]:
         "workers": model.workers,
         "queued": model.queued,
         "running": model.running,
+        # What Anthropic's clients read.
+        "type": "model",
+        "display_name": model.name,
+        "created_at": "1970-01-01T00:00:00Z",
+        "lifecycle": "active",
+        "max_input_tokens": model.info.context if model.info else None,
     }
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+from anthropic import Anthropic
 from openai import OpenAI
 
 from tests.support.stack import parse_events
@@ -18,6 +19,11 @@ WEATHER_TOOL = {"type": "function", "function": WEATHER}
 def openai_client(api, key="unused"):
     """It checks every reply against the package's own types."""
     return OpenAI(base_url=f"{api.url}/v1", api_key=key, max_retries=0, _strict_response_validation=True)
+
+
+def anthropic_client(api, key="unused"):
+    """It checks every reply against the package's own types. With a timeout, it takes any `max_tokens` unstreamed."""
+    return Anthropic(base_url=api.url, api_key=key, max_retries=0, timeout=200, _strict_response_validation=True)
 
 
 def say(text):

@@ -16,6 +16,7 @@ BODIES = {
     "/v1/chat/completions": {"messages": user(SLOW)},
     "/v1/completions": {"prompt": SLOW, "max_tokens": 8000},
     "/v1/responses": {"input": SLOW},
+    "/v1/messages": {"messages": user(SLOW), "max_tokens": 8000},
     "/": {"inputs": SLOW},
 }
 
