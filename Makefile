@@ -1,7 +1,7 @@
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run setup setup-dev lint test test-engines test-deploy test-gpu chaos bench
+.PHONY: run setup setup-dev lint test test-engines test-deploy test-agents test-gpu chaos bench
 
 run: setup
 	@exec $(BIN)/tokenspool up $(ARGS)
@@ -29,6 +29,9 @@ test-engines: setup-dev
 
 test-deploy: setup-dev
 	$(BIN)/pytest -m deploy $(ARGS)
+
+test-agents: setup-dev
+	$(BIN)/pytest -m agents tests/agents $(ARGS)
 
 test-gpu: setup-dev
 	$(BIN)/pytest -m gpu $(ARGS)

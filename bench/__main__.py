@@ -12,7 +12,7 @@ from bench.figures import GPU, RESULTS
 
 ON_CPU = ["machine", "small_model", "large_model"]
 ON_GPU = ["gpu_peers"]
-ANYWHERE = ["queue_cost", "vllm_cost", "service", "depth", "recovery", "batches", "encoders", "routing"]
+ANYWHERE = ["queue_cost", "vllm_cost", "service", "depth", "recovery", "batches", "encoders", "routing", "agent"]
 
 
 def main(names):
