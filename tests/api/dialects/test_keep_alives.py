@@ -8,7 +8,7 @@ import pytest
 
 from tests.api.dialects.clients import MODEL, openai_client, user
 from tests.support.scripted_engine import expected_text
-from tests.support.stack import Stack
+from tests.support.stack import Stack, parse_events
 
 QUICK = {"models": MODEL, "keep_alive": 0.1, "header_wait": 0.1}
 
@@ -27,6 +27,12 @@ def test_a_queued_chat_gets_empty_deltas(idle):
     ):
         deltas = [chunk.choices[0].delta.to_dict() for chunk in itertools.islice(chunks, 3)]
     assert deltas == [{"role": "assistant", "content": ""}, {}, {}]
+
+
+def test_a_queued_message_gets_pings(idle):
+    with idle.http.stream("POST", "/v1/messages", json={"messages": user("go"), "max_tokens": 9, "stream": True}) as r:
+        events = [(event.type, event.data["type"]) for event in itertools.islice(parse_events(r.iter_lines()), 3)]
+    assert events == [("message_start", "message_start"), ("ping", "ping"), ("ping", "ping")]
 
 
 @pytest.mark.parametrize(("route", "body"), [("/v1/completions", {"prompt": "go"}), ("/", {"inputs": "go"})])

@@ -10,7 +10,7 @@ from tokenspool_api.dialects.formats import Format, Schema
 from tokenspool_api.dialects.sampling import StopStrings
 from tokenspool_api.http.bodies import Body, Items, Unsupported, unsupported
 from tokenspool_api.http.errors import missing
-from tokenspool_shared.requests import GenerateRequest, Grammar
+from tokenspool_shared.requests import GenerateRequest, Grammar, Message
 from tokenspool_shared.settings.limits import LimitSettings
 
 _REFUSED: Unsupported = {**REFUSED_IN_CONVERSATION, "best_of": (1,), "compaction": (), "n": (1,), "thread": ()}
@@ -60,6 +60,7 @@ class CountTokensBody(ConversationBody):
     """A message's body, with no need for `max_tokens`."""
 
     dialect = "message"
+    dialect_needs = frozenset({"anthropic_messages"})
     refused = _REFUSED
 
     messages: Items[Turn] = Field(min_length=1, description="The answer continues a last turn of the assistant's.")
@@ -108,9 +109,13 @@ class CountTokensBody(ConversationBody):
 
     async def to_request(self, limits: LimitSettings) -> GenerateRequest:
         messages = as_messages(self.system, self.messages)
+        if messages[-1:] == [Message(role="assistant")]:
+            # An empty prefill asks for nothing.
+            messages.pop()
         if not messages:
             raise missing("messages[0].content")
-        request = await self.conversation(limits, messages, self.max_tokens, None, self.output_config.effort)
+        body = self.model_copy(update={"continue_final_message": messages[-1].role == "assistant"})
+        request = await body.conversation(limits, messages, self.max_tokens, None, self.output_config.effort)
         thinking = {"enable_thinking": self.thinking.type != "disabled"}
         variables = request.template_kwargs | thinking | (self.chat_template_kwargs or {})
         return request.model_copy(update={"template_kwargs": variables})

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from tokenspool_api.dialects.anthropic.body import MessageBody
+from tokenspool_api.dialects.anthropic.body import CountTokensBody, MessageBody
 from tokenspool_api.dialects.anthropic.reply import MessageErrorReply, MessageStream, error_json, render
 from tokenspool_api.http.errors import ErrorShape
 from tokenspool_api.http.openapi import documented_body
@@ -28,6 +28,12 @@ def _router(runner: JobRunner) -> APIRouter:
         if body.stream:
             return await runner.answer_streamed(request, body, MessageStream)
         return await runner.answer(request, body)
+
+    @router.post("/v1/messages/count_tokens", openapi_extra=documented_body(CountTokensBody, examples=_EXAMPLES))
+    async def count_tokens(request: Request) -> dict[str, int]:
+        """The length of the prompt that this body would give the model, even if it does not fit. It makes no job."""
+        prompt = await runner.tokenize(request, await runner.read_body(request, CountTokensBody))
+        return {"input_tokens": len(prompt.token_ids)}
 
     return router
 

@@ -107,6 +107,17 @@ def test_a_failure_in_mid_answer_is_raised(ask):
     assert caught.value.body["error"]["type"] == "api_error"
 
 
+def test_the_count_of_tokens_is_that_of_the_request(client):
+    body = {"model": MODEL, "system": "Be brief.", "messages": user("Héllo"), "tools": [TOOL]}
+    assert client.messages.count_tokens(**body).input_tokens == (
+        client.messages.create(max_tokens=1, **body).usage.input_tokens
+    )
+    assert client.beta.messages.count_tokens(model=MODEL, messages=user("long " * 2000)).input_tokens > 10_000
+    with pytest.raises(anthropic.NotFoundError) as caught:
+        client.messages.count_tokens(model="other", messages=user("a"))
+    assert caught.value.body["error"]["type"] == "not_found_error"
+
+
 def test_the_models_are_listed(client):
     assert [(model.id, model.max_input_tokens) for model in client.models.list()] == [(MODEL, 8192)]
     assert client.models.retrieve(MODEL).display_name == MODEL

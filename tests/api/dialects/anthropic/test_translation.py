@@ -61,6 +61,12 @@ async def test_blocks_become_the_messages_that_chat_would_send():
     assert ours.messages == (await request_of(ChatBody, messages=messages)).messages
 
 
+async def test_a_last_turn_of_the_assistants_is_continued_unless_it_is_empty():
+    assert (await request_of(messages=[*user("a"), {"role": "assistant", "content": "{"}])).continue_final_message
+    assert await request_of(messages=[*user("a"), {"role": "assistant", "content": ""}]) == await request_of()
+    assert not (await request_of()).continue_final_message
+
+
 async def test_text_documents_and_search_results_are_read():
     blocks = [
         {"type": "document", "title": "T", "source": {"type": "text", "media_type": "text/plain", "data": "1"}},
