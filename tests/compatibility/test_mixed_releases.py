@@ -109,6 +109,7 @@ def test_an_old_api_process_is_seen_for_as_long_as_it_lives(mixed, release):
     assert asyncio.run(look()) is None
     old = stack.api(env=release, models=["other"])
     assert "an API process" in str(wait_until(lambda: asyncio.run(look())).error())
+    assert_refused(api.http.post("/v1/messages", json=CHAT | {"model": "other"}), "anthropic_messages", "API process")
     assert api.cancel(api.submit(model="other", min_tokens=2))["status"] == "cancelled"
     old.kill()
     wait_until(lambda: asyncio.run(look()) is None)

@@ -10,9 +10,10 @@ from llm_comply.tests import get_tests
 from tests.support.stack import TOOL_MODEL
 
 # llm-comply skips its tests of reasoning unless it knows the model's name.
-ALIAS = "gpt-5"
+ALIAS = "gpt-5-or-claude-4"
 # Each suite's own flags, and the tests of it that are left out. docs/api.md says why.
 SUITES = {
+    "anthropic": ([], {"anth-image-input"}),
     "openai-chat": ([], {"chat-image-input", "chat-error-handling"}),
     "open-responses": ([], {"image-input", "compact-response", "compact-missing-model", "error-handling"}),
 }

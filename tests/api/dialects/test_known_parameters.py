@@ -4,12 +4,14 @@ from pathlib import Path
 
 import huggingface_hub as hub
 import pytest
+from anthropic.types import message_create_params as message
 from openai.types import EmbeddingCreateParams, completion_create_params, shared_params
 from openai.types.chat import ChatCompletionStreamOptionsParam
 from openai.types.chat import completion_create_params as chat
 from openai.types.responses import FunctionToolParam, ResponseTextConfigParam
 from openai.types.responses import response_create_params as response
 
+from tokenspool_api.dialects.anthropic.body import MessageBody
 from tokenspool_api.dialects.conversation import Function
 from tokenspool_api.dialects.openai.chat import ChatBody
 from tokenspool_api.dialects.openai.completions import CompletionBody
@@ -35,6 +37,7 @@ WITHOUT_EFFECT = MANUAL.partition("### Accepted without effect")[2].partition("\
         (shared_params.Reasoning, ReasoningOptions, set()),
         (shared_params.FunctionDefinition, Function, set()),
         (FunctionToolParam, Function, {"type"}),
+        (message.MessageCreateParamsBase, MessageBody, {"stop_sequences"}),
         (hub.ChatCompletionInput, ChatBody, set()),
         (hub.TextGenerationInputGenerateParameters, TgiParameters, set()),
     ],
