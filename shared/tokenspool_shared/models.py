@@ -59,6 +59,8 @@ class ModelInfo(Frozen):
     cache_bytes: int | None = None
     kernels: str | None = None
     speculation: str | None = None
+    # What the checkpoint recommends. It applies where the request and the model's stored config are silent.
+    sampling_defaults: Sampling = Sampling()
 
 
 class EngineLoad(Frozen):

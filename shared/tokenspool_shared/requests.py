@@ -43,7 +43,7 @@ class Message(Frozen):
 
 
 class Sampling(Frozen):
-    """How to pick tokens. An absent field takes the model's stored default, or else the neutral value."""
+    """How to pick tokens. An absent field takes the stored default, the checkpoint's, or else the neutral value."""
 
     temperature: float | None = Field(None, ge=0, le=100)
     top_k: int | None = Field(None, ge=-1, lt=2**31)

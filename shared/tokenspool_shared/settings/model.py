@@ -59,6 +59,9 @@ class ModelSettings(Settings):
         None, ge=0, le=1, description="Stop drafting below this confidence of the draft model. By default, it adapts."
     )
     chat_template: str | None = Field(None, description="A built-in template's name, or a Jinja file.")
+    checkpoint_defaults: bool = Field(
+        True, description="Take sampling defaults from the checkpoint's `generation_config.json` or GGUF metadata."
+    )
     llama_server: Path | None = Field(None, description="The `llama-server` program. By default, found on PATH.")
     install_llama_server: bool = Field(False, description="Install conda-forge's llama.cpp where none is found.")
     engine_option: Annotated[dict[str, Any], NoDecode, BeforeValidator(_key_values)] = Field(

@@ -10,7 +10,8 @@ from pathlib import Path
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.installation import install_command
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.interface import LoadedModel
+from tokenspool_worker.engines.interface import LoadedGenerator, LoadedModel
+from tokenspool_worker.text.sampling import with_usable_defaults
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +41,7 @@ def load_model(settings: ModelSettings) -> LoadedModel:
             f"The engine {engine!r} returned a {type(loaded).__name__}. "
             "It must return a LoadedGenerator, a LoadedEmbedder or a LoadedReranker."
         )
-    return loaded
+    return with_usable_defaults(loaded, settings) if isinstance(loaded, LoadedGenerator) else loaded
 
 
 def choose_engine(settings: ModelSettings) -> str:

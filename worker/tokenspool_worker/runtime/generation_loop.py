@@ -9,7 +9,7 @@ from tokenspool_shared.errors import Refusal
 from tokenspool_shared.events import LoggedTokens, StartedEvent
 from tokenspool_shared.models import EngineLoad, ModelInfo
 from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest, Sampling
-from tokenspool_shared.store.jobs.claims import ClaimStore, Write
+from tokenspool_shared.store.jobs.claims import Claim, ClaimStore, Write
 from tokenspool_shared.tokenizing import Question, Tokenized
 from tokenspool_worker.engines.interface import LoadedGenerator, SequenceRequest, Update
 from tokenspool_worker.runtime.attempts import Attempt, Writer, persistently
@@ -17,6 +17,7 @@ from tokenspool_worker.runtime.loop import Loop
 from tokenspool_worker.text.counting import answer_question
 from tokenspool_worker.text.generation import Generation
 from tokenspool_worker.text.plan import Plan, can_resume, plan_job
+from tokenspool_worker.text.sampling import job_defaults
 
 
 @dataclass(slots=True)
@@ -56,7 +57,7 @@ class GenerationLoop(Loop):
         assert isinstance(request, GenerateRequest)
         claim = attempt.claim
         stored, logged = self._earlier_output(attempt)
-        plan = stored or plan_job(request, claim.config.defaults, self._tokenizer, self.info)
+        plan = stored or plan_job(request, self._defaults(claim), self._tokenizer, self.info)
         attempt.portable = can_resume(plan, self.info)
         generation = Generation(claim.job_id, request, plan, self._tokenizer, logged)
         sequences = generation.sequences(PRIORITIES.index(claim.priority), claim.owner)
@@ -76,6 +77,11 @@ class GenerationLoop(Loop):
             if generation.done:
                 write.ending = generation.output()
         self._orders.put(lambda: self._add(member, prepared))
+
+    def _defaults(self, claim: Claim) -> Sampling:
+        """A job that starts over is planned anew for this model, but with the sampling of its first attempt."""
+        first = Plan.model_validate_json(claim.plan).sampling if claim.plan else None
+        return job_defaults(self.info, claim.config.defaults, first)
 
     def _prepare(self, member: _Member, sequence: SequenceRequest) -> Any:
         try:

@@ -1,11 +1,53 @@
 """From a request's sampling options and a model's defaults to what an engine is given."""
 
+import logging
 import math
+from dataclasses import replace
 
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.requests import NEUTRAL_ENGINE_SAMPLING, Sampling
-from tokenspool_worker.engines.interface import SamplingParams
+from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.engines.interface import LoadedGenerator, SamplingParams, SequenceRequest
+
+log = logging.getLogger(__name__)
+
+
+def with_usable_defaults(model: LoadedGenerator, settings: ModelSettings) -> LoadedGenerator:
+    """The model with only those of its checkpoint's defaults that are wanted, and that can make no job fail."""
+    offered = model.info.sampling_defaults.model_dump(exclude_none=True) if settings.checkpoint_defaults else {}
+    usable = {}
+    for name, value in offered.items():
+        if obstacle := _obstacle(Sampling.model_validate({name: value}), model):
+            log.warning("The checkpoint's %s of %s is not a default. %s", name, value, obstacle)
+        else:
+            usable[name] = value
+    if usable:
+        listed = ", ".join(f"{name}={value}" for name, value in usable.items())
+        log.info("Sampling defaults from the checkpoint: %s. --no-checkpoint-defaults turns them off.", listed)
+    return replace(model, info=model.info.model_copy(update={"sampling_defaults": Sampling.model_validate(usable)}))
+
+
+def _obstacle(default: Sampling, model: LoadedGenerator) -> str | None:
+    info = model.info
+    if (default.presence_penalty or default.frequency_penalty) and "resume_penalties" not in info.capabilities:
+        return f"The {info.engine} engine could not continue a job with it after a failover."
+    try:
+        params = engine_params(resolve_sampling(default, Sampling(), info), seed=0)
+        model.engine.prepare(SequenceRequest("default", prompt_ids=[0], max_tokens=1, sampling=params))
+    except Refusal as refusal:
+        return refusal.problem.message
+    return None
+
+
+def job_defaults(info: ModelInfo, stored: Sampling, first: Sampling | None) -> Sampling:
+    """What a job takes where its request is silent: the operator's `stored` values over the checkpoint's.
+
+    `first` is what an earlier attempt resolved to. It replaces both, so a value that it left neutral stays neutral.
+    """
+    if first is None:
+        return info.sampling_defaults.model_copy(update=stored.model_dump(exclude_none=True))
+    return first if "min_p" in info.capabilities else first.model_copy(update={"min_p": None})
 
 
 def resolve_sampling(asked: Sampling, defaults: Sampling, info: ModelInfo) -> Sampling:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.checkpoints.defaults import read_defaults
 from tokenspool_worker.checkpoints.files import read_json_object
 from tokenspool_worker.checkpoints.sources import Source, fetch_model
 from tokenspool_worker.engines.decoding.grammar import GrammarCompiler
@@ -52,7 +53,8 @@ def load(settings: ModelSettings) -> LoadedGenerator:
         except (AssertionError, ValueError, TypeError) as error:
             raise StartError(f"ExLlamaV2 cannot run {settings.model}: {error}. Try --engine transformers.") from error
     fingerprint = f"{source.fingerprint}:{tokenizer.fingerprint}"
-    info = info.model_copy(update={"fingerprint": fingerprint, "quantization": quantization})
+    details = {"fingerprint": fingerprint, "quantization": quantization, "sampling_defaults": read_defaults(source)}
+    info = info.model_copy(update=details)
     grammars = GrammarCompiler(tokenizer.backend, info.vocab_size)
     return LoadedGenerator(
         info, tokenizer, ExLlamaV2Engine(generator, info, grammars, prefix_cache=settings.prefix_cache)

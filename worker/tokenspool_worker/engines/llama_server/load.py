@@ -105,4 +105,5 @@ def _describe(settings: ModelSettings, server: Supervisor, metadata: Metadata, f
         quantization=metadata.quantization,
         device=None if settings.device == "auto" else settings.device,
         weights_bytes=served["size"],
+        sampling_defaults=metadata.sampling_defaults,
     )

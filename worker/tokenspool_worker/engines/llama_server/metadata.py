@@ -7,7 +7,8 @@ from typing import Any
 from gguf import GGUFReader, LlamaFileType, PoolingType
 
 from tokenspool_shared.errors import StartError
-from tokenspool_shared.requests import Kind
+from tokenspool_shared.requests import Kind, Sampling
+from tokenspool_worker.checkpoints.defaults import gguf_defaults
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,7 @@ class Metadata:
     hidden_size: int
     quantization: str | None
     cache_bytes_per_token: int
+    sampling_defaults: Sampling
 
 
 def read_metadata(path: Path) -> Metadata:
@@ -58,4 +60,5 @@ def read_metadata(path: Path) -> Metadata:
         quantization=file_types.get(value("general.file_type")),
         # Keys and values, of two bytes each.
         cache_bytes_per_token=4 * layers * kv_heads * head_size,
+        sampling_defaults=gguf_defaults(reader),
     )

@@ -11,6 +11,7 @@ import torch
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.checkpoints.defaults import read_defaults
 from tokenspool_worker.checkpoints.encoders import encoder_kind
 from tokenspool_worker.checkpoints.sources import fetch_model
 from tokenspool_worker.engines.decoding.grammar import GrammarCompiler
@@ -71,7 +72,8 @@ def load(settings: ModelSettings) -> LoadedModel:
         load_draft=load_draft,
     )
     fingerprint = f"{source.fingerprint}:{tokenizer.fingerprint}"
-    return LoadedGenerator(info.model_copy(update={"fingerprint": fingerprint}), tokenizer, engine)
+    info = info.model_copy(update={"fingerprint": fingerprint, "sampling_defaults": read_defaults(source)})
+    return LoadedGenerator(info, tokenizer, engine)
 
 
 def _draft_loader(settings: ModelSettings, tokenizer: HubTokenizer) -> LoadModel | None:

@@ -7,6 +7,7 @@ from typing import Any
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.checkpoints.defaults import read_defaults
 from tokenspool_worker.checkpoints.sources import Source, fetch_model
 from tokenspool_worker.engines.interface import LoadedGenerator
 from tokenspool_worker.engines.support.checks import check_generator, choose_speculation, gpu_index
@@ -40,6 +41,7 @@ def load(settings: ModelSettings) -> LoadedGenerator:
 
     processes = Processes(config)
     info = _describe(settings, processes.llm.vllm_config, f"{source.fingerprint}:{tokenizer.fingerprint}")
+    info = info.model_copy(update={"sampling_defaults": read_defaults(source)})
     return LoadedGenerator(info, tokenizer, VllmEngine(processes, info))
 
 
