@@ -59,6 +59,14 @@ def weight_files(folder: Path, files: Collection[str]) -> list[str]:
     return sorted(chosen)
 
 
+def in_mistral_format(folder: Path) -> bool:
+    """Whether a folder lacks transformers' config or weights, and has Mistral's. The weights need not be there yet."""
+    if not (folder / "params.json").exists():
+        return False
+    weights = weight_files(folder, [path.name for path in folder.iterdir()])
+    return not (folder / "config.json").exists() or any(name.startswith("consolidated") for name in weights)
+
+
 def gguf_parts(model: str, files: Collection[str], selector: str | None) -> list[str]:
     """Every part of the one GGUF model that `selector` names: by its file, or by a quantisation such as `Q4_K_M`."""
     every = sorted(file for file in files if file.lower().endswith(".gguf"))

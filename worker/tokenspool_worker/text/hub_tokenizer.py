@@ -1,7 +1,7 @@
 """A transformers tokenizer behind the text layer's protocol."""
 
 import copy
-import json
+import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
@@ -12,20 +12,32 @@ from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer
 
 from tokenspool_shared.errors import Refusal, StartError
+from tokenspool_shared.installation import install_command
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.checkpoints.files import read_json_object
 from tokenspool_worker.text.prompt.templates import TEMPLATE_NAMES, ChatTemplate, named_template
 
 if TYPE_CHECKING:
     from tokenspool_worker.checkpoints.sources import Source
 
+log = logging.getLogger(__name__)
+
+_TEKKEN = "tekken.json"
 # Chat models end a turn with one of these, and many checkpoints (GGUF files above all) leave it out of their config.
 _TURN_END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end_of_turn|>")
 
 
 def load_tokenizer(source: "Source", settings: ModelSettings) -> "HubTokenizer":
     override = named_template(settings.chat_template) if settings.chat_template else None
+    backend = read_tokenizer(source, settings)
+    # A folder of GGUF files may hold several models, so a config beside one says nothing about it.
+    return HubTokenizer(backend, () if source.gguf_file else _configured_end_ids(source.folder), override)
+
+
+def read_tokenizer(source: "Source", settings: ModelSettings) -> Any:
+    """The checkpoint's transformers tokenizer, with its chat template from whichever file holds that."""
     folder = source.gguf_file.parent if source.gguf_file else source.folder
-    options: dict[str, Any] = {"gguf_file": source.gguf_file.name} if source.gguf_file else {}
+    options: dict[str, Any] = {"gguf_file": source.gguf_file.name} if source.gguf_file else _tekken_options(folder)
     # mistral-common's tokenizer, which transformers prefers where it is installed, has no template and hides markers.
     options["mistral_format"] = False
     try:
@@ -33,12 +45,50 @@ def load_tokenizer(source: "Source", settings: ModelSettings) -> "HubTokenizer":
             folder, local_files_only=True, trust_remote_code=settings.trust_remote_code, **options
         )
     except Exception as error:
-        raise StartError(f"The tokenizer of {settings.model or folder} cannot be loaded: {error}") from error
+        cause = " ".join(str(error).split())
+        if isinstance(error, ImportError) and "mistral-common" in cause:
+            cause = f"its {_TEKKEN} needs the package mistral-common. Run: {install_command('mistral')}"
+        raise StartError(f"The tokenizer of {settings.model or folder} cannot be loaded: {cause}") from error
     # Without its files, transformers makes a tokenizer of nothing but special tokens.
     if len(backend) <= len(backend.added_tokens_decoder) + 1:
         raise StartError(f"{folder} has no tokenizer files. Add the model's tokenizer.json to it.")
-    # A folder of GGUF files may hold several models, so a config beside one says nothing about it.
-    return HubTokenizer(backend, () if source.gguf_file else _configured_end_ids(folder), override)
+    if not (backend.chat_template or source.gguf_file or settings.chat_template):
+        backend.chat_template = _processor_template(folder) or _tekken_template(folder)
+    return backend
+
+
+def _tekken_options(folder: Path) -> dict[str, Any]:
+    if not (folder / _TEKKEN).exists():
+        return {}
+    if (folder / "tokenizer.json").exists():
+        # Some of Mistral's tokenizer.json files split a text by another pattern than the model was trained with.
+        return {"fix_mistral_regex": True}
+    # transformers converts the vocabulary, but does not learn which tokens begin and end a text.
+    return {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True, "fix_mistral_regex": False}
+
+
+def _processor_template(folder: Path) -> str | None:
+    """A vision checkpoint may keep its template for its processor, where the tokenizer does not look."""
+    path = folder / "chat_template.json"
+    template = read_json_object(path).get("chat_template")
+    if not isinstance(template, str | None):
+        raise StartError(f"The `chat_template` in {path} is not text. Fix the file, or use --chat-template.")
+    return template
+
+
+def _tekken_template(folder: Path) -> str | None:
+    """Mistral defines its chat formats in mistral-common, by the tokenizer's version, and may ship no template."""
+    if not (folder / _TEKKEN).exists():
+        return None
+    try:
+        from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
+
+        return str(convert_tokenizer_to_chat_template(folder / _TEKKEN))
+    except ImportError:
+        log.warning("This model can chat only with the package mistral-common. Run: %s", install_command("mistral"))
+    except (ValueError, KeyError, AssertionError) as error:
+        log.warning("mistral-common has no chat template for this %s: %s. Use --chat-template.", _TEKKEN, error)
+    return None
 
 
 class HubTokenizer:
@@ -131,11 +181,8 @@ def _own_templates(backend: Any) -> dict[str, ChatTemplate]:
 
 def _configured_end_ids(folder: Path) -> set[int]:
     end_ids: set[int] = set()
-    for path in filter(Path.is_file, (folder / "generation_config.json", folder / "config.json")):
-        try:
-            config = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise StartError(f"{path} is not valid JSON: {error}. Fix it, or fetch the model again.") from None
+    for name in ("generation_config.json", "config.json"):
+        config = read_json_object(folder / name)
         for section in (config, config.get("text_config") or {}):
             value = section.get("eos_token_id")
             end_ids.update(each for each in (value if isinstance(value, list) else [value]) if isinstance(each, int))

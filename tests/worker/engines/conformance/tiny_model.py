@@ -23,7 +23,7 @@ TIE = 0.1
 
 def write_tiny_model(folder: Path, *, context: int = CONTEXT) -> Path:
     """Left alone it writes ASCII without end; only a bias or a grammar draws other tokens from it."""
-    tokenizer = _tokenizer()
+    tokenizer = tiny_tokenizer()
     tokenizer.save_pretrained(folder)
     config = LlamaConfig(
         vocab_size=VOCAB_SIZE,
@@ -52,7 +52,7 @@ def write_tiny_model(folder: Path, *, context: int = CONTEXT) -> Path:
     return folder
 
 
-def _tokenizer() -> PreTrainedTokenizerFast:
+def tiny_tokenizer() -> PreTrainedTokenizerFast:
     singles = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
     merges = list(itertools.product("Ġetaoinshrdlucmw", repeat=2))[: CALL_START_ID - len(singles)]
     vocabulary = {token: index for index, token in enumerate([*singles, *map("".join, merges), CALL_START])}

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.checkpoints.files import in_mistral_format
 from tokenspool_worker.engines.support.checks import check_shared_settings, choose_speculation, gpu_index
 
 _DRAFT_TOKENS = 4
@@ -75,10 +76,19 @@ def engine_arguments(settings: ModelSettings, folder: Path, draft_folder: Path |
         "generation_config": "vllm",
         "disable_log_stats": True,
         "tokenizer_mode": "hf",
+        # Requests hold only text, so a vision tower would take memory from the cache for nothing.
+        "language_model_only": True,
+        # Of a folder with both, vLLM would read Mistral's files, and not those of the fingerprint.
+        "config_format": checkpoint_format(folder),
+        "load_format": checkpoint_format(folder),
         # The API checks grammars with llguidance too. With free white space, a model can pad its JSON for ever.
         "structured_outputs_config": {"backend": "guidance", "disable_any_whitespace": True},
     }
     return {name: value for name, value in arguments.items() if value is not None} | engine_options(settings)
+
+
+def checkpoint_format(folder: Path) -> str:
+    return "mistral" if in_mistral_format(folder) else "hf"
 
 
 def _speculative_config(settings: ModelSettings, draft_folder: Path | None) -> dict[str, Any] | None:

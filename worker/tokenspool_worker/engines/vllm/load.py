@@ -14,6 +14,7 @@ from tokenspool_worker.engines.support.checks import check_generator, choose_spe
 from tokenspool_worker.engines.vllm.arguments import (
     check_parallel_sizes,
     check_settings,
+    checkpoint_format,
     engine_arguments,
     engine_options,
 )
@@ -72,7 +73,8 @@ def _check_model(settings: ModelSettings, source: Source) -> None:
 
     check_generator(source)
     try:
-        config = get_config(source.folder, settings.trust_remote_code).get_text_config()
+        stored_as = checkpoint_format(source.folder)
+        config = get_config(source.folder, settings.trust_remote_code, config_format=stored_as).get_text_config()
     except (ValueError, RuntimeError, OSError) as error:
         raise StartError(f"vLLM cannot read the config of {settings.model}: {error}") from error
     heads = getattr(config, "num_attention_heads", 0)

@@ -11,7 +11,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.checkpoints.files import read_json_object
+from tokenspool_worker.checkpoints.files import in_mistral_format, read_json_object
 from tokenspool_worker.checkpoints.sources import Source
 from tokenspool_worker.engines.transformers.loading.options import LoadOptions, LoadPlan, require_packages
 from tokenspool_worker.engines.transformers.loading.packed import CONFIG_KEY, CONSTRUCTOR_OPTIONS, read_packing
@@ -20,6 +20,11 @@ log = logging.getLogger(__name__)
 
 
 def check_checkpoint(source: Source, settings: ModelSettings, plan: LoadPlan) -> None:
+    if not source.gguf_file and in_mistral_format(source.folder):
+        raise StartError(
+            f"The model {source.name!r} is stored only in Mistral's own format (params.json and consolidated weights). "
+            "Serve it with --engine vllm, or name a copy in transformers' format."
+        )
     stored = {} if source.gguf_file else read_json_object(source.folder / "config.json")
     if "auto_map" in stored and stored.get("model_type") not in CONFIG_MAPPING and not settings.trust_remote_code:
         raise StartError(

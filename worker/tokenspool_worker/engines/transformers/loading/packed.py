@@ -11,7 +11,7 @@ import torch
 from accelerate import init_empty_weights
 from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
@@ -70,7 +70,6 @@ def save_packed(model: PreTrainedModel, quantization: Quantization, folder: Path
     config = type(model.config).from_dict(values)
     config.update({CONFIG_KEY: Packing(method=quantization.method, bits=quantization.bits).model_dump()})
     config.save_pretrained(folder)
-    model.generation_config.save_pretrained(folder)
 
 
 def load_packed(
@@ -88,8 +87,6 @@ def load_packed(
     model.tie_weights()
     if absent := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
         raise StartError(f"The checkpoint of {source.name!r} lacks {absent[0]}. Quantise the model again.")
-    if (source.folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(source.folder)
     torch.nn.Module.to(model, device)
     vars(model)["hf_quantizer"] = _PackedQuantizer(QuantizationConfigMixin(QuantizationMethod(packing.method)))
     return model

@@ -7,8 +7,19 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel, QuantoConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    QuantoConfig,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 from transformers.utils.logging import disable_progress_bar
 
 from tokenspool_shared.errors import StartError
@@ -28,6 +39,7 @@ from tokenspool_worker.engines.transformers.loading.options import (
     plan_load,
 )
 from tokenspool_worker.engines.transformers.loading.packed import load_packed, packed_quantization
+from tokenspool_worker.engines.transformers.loading.text_part import text_part
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +55,22 @@ def check_model(source: Source, settings: ModelSettings) -> PreTrainedConfig | N
 
 def load_causal_lm(source: Source, settings: ModelSettings) -> PreTrainedModel:
     plan = plan_load(settings)
-    return load_pretrained(AutoModelForCausalLM, source, _causal_config(source, settings, plan), settings, plan)
+    config = _causal_config(source, settings, plan)
+    return text_part(load_pretrained(_auto_class(config), source, config, settings, plan))
+
+
+def _auto_class(config: PreTrainedConfig) -> Any:
+    """The class that loads the model to generate text, or None."""
+    if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return AutoModelForCausalLM
+    if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return AutoModelForCausalLM
+    return AutoModelForImageTextToText if config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES else None
 
 
 def _causal_config(source: Source, settings: ModelSettings, plan: LoadPlan) -> PreTrainedConfig:
     config = read_config(source, settings, plan)
-    own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if config.is_encoder_decoder or not (own_code or config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+    if config.is_encoder_decoder or _auto_class(config) is None:
         raise StartError(
             f"The model {source.name!r} is a {config.model_type} model, which cannot continue a text. "
             "Choose a decoder-only language model, an embedding model or a reranker."
@@ -112,6 +133,8 @@ def _arguments(source: Source, config: PreTrainedConfig, settings: ModelSettings
         "dtype": settings.dtype,
         "device_map": {"": "cpu" if method == "hqq" else plan.device},
         "output_loading_info": True,
+        # transformers would refuse the whole model for one bad value in generation_config.json.
+        "generation_config": GenerationConfig(),
     }
     if plan.quantization and method != "hqq":
         arguments["quantization_config"] = _quantizer(plan.quantization, plan.options, _dtype(config, settings))

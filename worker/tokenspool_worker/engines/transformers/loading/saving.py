@@ -5,16 +5,15 @@ import uuid
 from pathlib import Path
 
 from safetensors import SafetensorError
-from transformers import AutoTokenizer
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.encoders import encoder_kind
 from tokenspool_worker.checkpoints.sources import fetch_model
-from tokenspool_worker.engines.transformers.loading.config import explained, file_arguments
 from tokenspool_worker.engines.transformers.loading.options import plan_load
 from tokenspool_worker.engines.transformers.loading.packed import save_packed
 from tokenspool_worker.engines.transformers.loading.pretrained import check_model, load_causal_lm
+from tokenspool_worker.text.hub_tokenizer import read_tokenizer
 
 
 def save_quantized(settings: ModelSettings, output: Path) -> None:
@@ -32,16 +31,16 @@ def save_quantized(settings: ModelSettings, output: Path) -> None:
         if encoder_kind(source):
             raise StartError(f"Only models that generate text can be saved. Serve {source.name!r} with --quantize.")
         check_model(source, settings)
-        with explained(source):
-            tokenizer = AutoTokenizer.from_pretrained(source.folder, **file_arguments(source, settings))
+        tokenizer = read_tokenizer(source, settings)
         model = load_causal_lm(fetch_model(settings.model, settings), settings)
         if quantization.method == "bitsandbytes":
             model.save_pretrained(draft)
         else:
             save_packed(model, quantization, draft)
         tokenizer.save_pretrained(draft)
-        for code in source.folder.glob("*.py") if settings.trust_remote_code else ():
-            shutil.copyfile(code, draft / code.name)
+        code = source.folder.glob("*.py") if settings.trust_remote_code else ()
+        for file in (*source.folder.glob("generation_config.json"), *code):
+            shutil.copyfile(file, draft / file.name)
         draft.replace(output)
     except (OSError, SafetensorError) as error:
         raise StartError(f"Cannot write {output}: {error}. Check the path and the disk.") from error

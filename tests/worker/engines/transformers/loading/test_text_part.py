@@ -1,0 +1,41 @@
+from contextlib import closing
+
+import pytest
+
+from tests.support.tiny_models import prompt, request, run, stock_greedy, stock_logprobs
+from tests.support.vision_models import write_vision_model
+from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.engines.registry import load_model
+
+
+def load(folder):
+    return load_model(ModelSettings(model=str(folder), engine="transformers", device="cpu", kv_cache_mb=8, threads=1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture", "kernels"),
+    [
+        ("idefics3", "LlamaForCausalLM", "native"),
+        ("mistral3", "MistralForCausalLM", "native"),
+        ("gemma3", "Gemma3ForCausalLM", "plain"),
+        ("gemma4", "Gemma4ForCausalLM", "plain"),
+        ("qwen3_5", "Qwen3_5ForCausalLM", "unbatched"),
+        ("qwen3_vl", "Qwen3VLForConditionalGeneration", "plain"),
+        ("llava", "LlavaForConditionalGeneration", "plain"),
+    ],
+)
+def test_a_vision_checkpoint_gives_the_stock_models_text(tmp_path, kind, architecture, kernels):
+    stock = write_vision_model(tmp_path, kind)
+    loaded = load(tmp_path)
+    prompts = [prompt(40), prompt(7, seed=1)]
+    with closing(loaded.engine):
+        requests = [request(str(index), ids, logprobs=0, prompt_logprobs=True) for index, ids in enumerate(prompts)]
+        outputs = run(loaded.engine, *requests)
+
+    for ids, output in zip(prompts, outputs, strict=True):
+        assert output.tokens == stock_greedy(stock, ids, 12, eos_token_id=None)
+        ours = [each.logprob for each in (*output.updates[0].prompt_logprobs, *output.logprobs)]
+        assert ours == pytest.approx(stock_logprobs(stock, ids + output.tokens), abs=2e-3)
+    assert (loaded.info.architecture, loaded.info.kernels) == (architecture, kernels)
+    assert (loaded.info.context, loaded.info.layers) == (256, 2)
+    assert (loaded.info.parameters < stock.num_parameters()) == architecture.endswith("ForCausalLM")
