@@ -54,9 +54,9 @@ def write_gguf(model: str, target: str | Path) -> None:
         folder = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"]))
     config = json.loads((folder / "config.json").read_text())
     writer = gguf.GGUFWriter(target, "llama")
-    writer.add_name(model)
     add_shape(writer, config)
     add_tokenizer(writer, folder)
+    gguf.Metadata.load(model_path=folder, model_name=model).set_gguf_meta_model(writer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, weight in load_file(folder / "model.safetensors").items():
         if name.endswith("q_proj.weight"):

@@ -3,6 +3,7 @@
 The output is `expected_text(seed, ...)`, a function of the seed, the choice and the position, unless the prompt holds:
 
     [say:TEXT]   yield TEXT's bytes and then the end token
+    [tell:N]     yield `told(temperature, top_k, top_p)` N times and then the end token
     [pace:S]     at least S seconds between this sequence's tokens
     [prefill:S]  one step of S seconds before the first token
     [prepare:S]  S seconds in `prepare`
@@ -12,7 +13,8 @@ The output is `expected_text(seed, ...)`, a function of the seed, the choice and
     [hang:N]     never return from `step` once there are N tokens
 
 Engine options: `step_seconds`, `tokens_per_step`, `load_seconds`, `fingerprint`, `resume` (false: no grammar or penalty
-survives a failover) and `full_at` (report a full cache from that many sequences on). The revision `broken` cannot load.
+survives a failover) and `full_at` (report a full cache from that many sequences on). `defaults` stands for a
+checkpoint's sampling defaults. The revision `broken` cannot load.
 """
 
 import os
@@ -40,6 +42,10 @@ def expected_text(seed, count, choice=0):
     return bytes(token_at(seed, choice, position) for position in range(count)).decode()
 
 
+def told(temperature, top_k, top_p):
+    return f"{temperature:.1f} {top_k} {top_p:.1f};"
+
+
 class Script:
     def __init__(self, request):
         self.request = request
@@ -49,6 +55,9 @@ class Script:
         prompt = bytes(token for token in request.prompt_ids if token < END)
         say = re.search(rb"\[say:(.*)\]", prompt, re.DOTALL)
         self.say = say and [*say[1], END]
+        if tell := re.search(rb"\[tell:(\d+)\]", prompt):
+            sampling = request.sampling
+            self.say = [*told(sampling.temperature, sampling.top_k, sampling.top_p).encode() * int(tell[1]), END]
         numbers = re.findall(rb"\[(pace|prefill|prepare|fail|raise|kill|hang):([0-9.]+)\]", prompt)
         self.orders = {name.decode(): float(value) for name, value in numbers}
 
@@ -139,5 +148,6 @@ def load(settings):
         context=settings.context or 8192,
         vocab_size=VOCAB_SIZE,
         capabilities=capabilities,
+        sampling_defaults=options.get("defaults", {}),
     )
     return LoadedGenerator(info, ByteTokenizer(), ScriptedEngine(options))

@@ -23,6 +23,7 @@ SHARDS = {
     "model-00001-of-00002.safetensors": b"one",
     "model-00002-of-00002.safetensors": b"two",
 }
+MISTRAL_FILES = ("params.json", "tekken.json", "chat_template.json", "generation_config.json")
 GGUFS = {
     name: b"GGUF" + name.encode()
     for name in (
@@ -53,6 +54,8 @@ def write(folder, files):
         ({"model.safetensors": b"w"}, ["pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "tf_model.h5"]),
         ({"model.safetensors": b"w"}, ["m.gguf", "modeling.py", "original/consolidated.00.pth", "README.md"]),
         (SHARDS, ["consolidated.safetensors", "model-00001-of-00009.safetensors"]),
+        (SHARDS | dict.fromkeys(MISTRAL_FILES, b"{}"), ["consolidated.safetensors"]),
+        ({"consolidated.safetensors": b"w"} | dict.fromkeys(MISTRAL_FILES, b"{}"), []),
         ({"pytorch_model.bin": b"w"}, ["training_args.bin", "adapter_model.safetensors"]),
         ({"output.safetensors": b"w", "model.safetensors.index.json": INDEX.encode()}, []),
         ({"model.safetensors": b"w", "2_Dense/config.json": b"{}", "2_Dense/pytorch_model.bin": b"w"}, []),
@@ -63,6 +66,11 @@ def test_only_one_copy_of_the_weights_is_downloaded(hub, needed, spare):
     source = fetch()
     assert all((source.folder / name).read_bytes() == content for name, content in needed.items())
     assert not any((source.folder / name).exists() for name in spare)
+
+
+def test_the_fingerprint_leaves_out_sampling_defaults_and_templates(tmp_path):
+    more = dict.fromkeys(("generation_config.json", "chat_template.json", "tekken.json"), b"{}")
+    assert fetch(write(tmp_path / "a", MODEL)).fingerprint == fetch(write(tmp_path / "b", MODEL | more)).fingerprint
 
 
 def test_code_is_downloaded_only_when_trusted(hub):

@@ -64,7 +64,9 @@ def _tekken_options(folder: Path) -> dict[str, Any]:
         # Some of Mistral's tokenizer.json files split a text by another pattern than the model was trained with.
         return {"fix_mistral_regex": True}
     # transformers converts the vocabulary, but does not learn which tokens begin and end a text.
-    return {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True, "fix_mistral_regex": False}
+    usual = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True, "fix_mistral_regex": False}
+    configured = read_json_object(folder / "tokenizer_config.json")
+    return {name: value for name, value in usual.items() if configured.get(name) is None}
 
 
 def _processor_template(folder: Path) -> str | None:

@@ -12,7 +12,7 @@ from tests.worker.engines.conformance.setups import ENGINES, SLOTS, started
 from tests.worker.engines.conformance.stepper import PROMPT, sequence
 from tests.worker.engines.conformance.tiny_model import CONTEXT, END_ID, TIE, VOCAB_SIZE
 from tokenspool_shared.errors import Refusal
-from tokenspool_shared.requests import Grammar
+from tokenspool_shared.requests import Grammar, Sampling
 
 # What a user may count on. docs/engines.md has the same table.
 EVERYWHERE = {"logprobs", "logit_bias", "min_p", "json_schema", "choice"}
@@ -53,6 +53,11 @@ def _leave_it_idle(engine):
 
 def prompt(length, seed):
     return random.Random(seed).choices(range(259, VOCAB_SIZE), k=length)
+
+
+@every_engine
+def test_it_reports_the_checkpoints_sampling_defaults(engine):
+    assert engine.info.sampling_defaults == Sampling(top_k=VOCAB_SIZE)
 
 
 @every_engine

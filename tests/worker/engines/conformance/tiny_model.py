@@ -47,6 +47,8 @@ def write_tiny_model(folder: Path, *, context: int = CONTEXT) -> Path:
             text = tokenizer.decode([token_id])
             if token_id < len(SPECIAL) or not (text.isascii() and text.isprintable()):
                 model.lm_head.weight[token_id] = 0
+    # It keeps every token, so it changes no text.
+    model.generation_config.update(do_sample=True, top_k=VOCAB_SIZE)
     # Rounded once here, the weights are the same for the engines that keep 16 bits.
     model.half().float().save_pretrained(folder)
     return folder

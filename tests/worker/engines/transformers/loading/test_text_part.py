@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.support.stack import text_of
 from tests.support.tiny_models import prompt, request, run, stock_greedy, stock_logprobs
 from tests.support.vision_models import write_vision_model
 from tokenspool_shared.settings.model import ModelSettings
@@ -39,3 +40,16 @@ def test_a_vision_checkpoint_gives_the_stock_models_text(tmp_path, kind, archite
     assert (loaded.info.architecture, loaded.info.kernels) == (architecture, kernels)
     assert (loaded.info.context, loaded.info.layers) == (256, 2)
     assert (loaded.info.parameters < stock.num_parameters()) == architecture.endswith("ForCausalLM")
+
+
+def test_smolvlm_chats_on_the_native_kernels(stack):
+    worker = stack.worker("HuggingFaceTB/SmolVLM-256M-Instruct", engine="transformers", kv_cache_mb=64, wait=False)
+    api = stack.api()
+    worker.wait_ready()
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    job = api.run(messages=question, temperature=0, max_tokens=40)
+
+    assert "Paris" in text_of(list(api.events(job)))
+    assert job["result"]["choices"][0]["finish_reason"] == "stop"
+    [report] = api.http.get("/v1/workers").json()["data"]
+    assert (report["details"]["architecture"], report["details"]["kernels"]) == ("LlamaForCausalLM", "native")

@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config, Qwen2ForCausalLM
 
+from tests.support.vision_models import write_vision_model
 from tests.worker.checkpoints.mock_hub import TOKEN
 from tests.worker.engines.transformers.quantizers.running import assert_generates_like, load_engine, load_model, logits
 from tokenspool.main import main
@@ -43,11 +44,23 @@ def test_a_worker_loads_the_saved_folder(request, tmp_path, original, level):
     saved, direct = load_model(tmp_path / "out"), load_model(original, quantize=level)
     torch.testing.assert_close(logits(saved), logits(direct), atol=0.02, rtol=0)
     assert weights_bytes(saved) == pytest.approx(weights_bytes(direct), rel=0.02)
-    assert saved.generation_config.eos_token_id == direct.generation_config.eos_token_id
+    assert (tmp_path / "out/generation_config.json").read_text() == (original / "generation_config.json").read_text()
     loaded = load_engine(tmp_path / "out")
     # The other kernels would unpack the weights.
     assert (loaded.info.quantization, loaded.info.kernels) == (level.partition(":")[0], "plain")
     assert_generates_like(loaded, direct)
+
+
+@pytest.mark.parametrize("level", ["bitsandbytes:4", "quanto:8", "hqq:4"])
+def test_of_a_vision_checkpoint_the_text_part_is_saved(tmp_path, level):
+    write_vision_model(tmp_path / "whole", "mistral3")
+    (tmp_path / "whole/chat_template.jinja").unlink()
+    (tmp_path / "whole/chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
+    assert quantize(tmp_path / "whole", level, tmp_path / "out") == 0
+    loaded = load_engine(tmp_path / "out")
+    assert (loaded.info.architecture, loaded.info.quantization) == ("MistralForCausalLM", level.partition(":")[0])
+    assert loaded.tokenizer.chat_template == "{{ messages }}"
+    assert_generates_like(loaded, load_model(tmp_path / "whole", quantize=level))
 
 
 def test_our_own_format_is_never_misread(tiny, tmp_path):

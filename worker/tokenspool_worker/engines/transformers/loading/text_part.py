@@ -53,7 +53,8 @@ def _stock_decoder(whole: Any) -> PreTrainedModel:
     setattr(decoder, decoder.base_model_prefix, body)
     decoder.set_output_embeddings(head)
     # The layers read the attention implementation from their config, so the decoder must share that object.
-    decoder.config = config = body.config
+    config: Any = body.config
+    decoder.config = config
     config.architectures = [type(decoder).__name__]
     config.tie_word_embeddings = head.weight is body.get_input_embeddings().weight
     config.update({name: value for name, value in vars(whole.config).items() if name in _CONFIG_NOTES})
@@ -63,7 +64,7 @@ def _stock_decoder(whole: Any) -> PreTrainedModel:
 
 
 @torch.no_grad()
-def _logits(model: PreTrainedModel) -> torch.Tensor:
+def _logits(model: Any) -> torch.Tensor:
     token_ids = torch.arange(10, 18, device=model.get_input_embeddings().weight.device)
     logits: torch.Tensor = model(input_ids=token_ids[None], use_cache=False).logits
     return logits.float().cpu()
