@@ -4,7 +4,7 @@ from tests.support.scripted_engine import told
 from tests.support.stack import text_of
 from tests.support.watched_job import WatchedJob
 
-CHECKPOINT = {"engine_option": {"defaults": {"temperature": 0.6, "top_k": 20, "max_tokens": 500}}}
+CHECKPOINT = {"engine_option": {"defaults": '{"temperature": 0.6, "top_k": 20, "max_tokens": 500}'}}
 
 
 def tell(api, **body):
@@ -13,8 +13,8 @@ def tell(api, **body):
 
 def test_the_request_outranks_the_stored_config_which_outranks_the_checkpoint(start):
     api, worker = start(CHECKPOINT)
-    assert workers(api)[0]["details"]["sampling_defaults"]["temperature"] == 0.6
-    assert "temperature=0.6, top_k=20, max_tokens=500" in worker.log()
+    assert workers(api)[worker.name]["details"]["sampling_defaults"]["temperature"] == 0.6
+    assert "temperature=0.6, top_k=20, max_tokens=500" in worker.log
     assert tell(api) == told(0.6, 20, 1)
     assert tell(api, temperature=0) == told(0, 20, 1)
     assert tell(api, top_p=0.5) == told(0.6, 20, 0.5)
@@ -34,9 +34,9 @@ def test_a_job_keeps_its_first_values_wherever_its_worker_dies(stack, start):
     wait_until(lambda: silent.workers)
     first.kill()
     assert not text_of(silent.events)
-    stack.worker(engine_option={"defaults": {"temperature": 0.3, "top_p": 0.5}}, lease=10)
+    stack.worker(engine_option={"defaults": '{"temperature": 0.3, "top_p": 0.5}'}, lease=10)
 
-    begun.ending(), silent.ending()
+    assert begun.ending().type == silent.ending().type == "done"
     assert len(begun.workers) == len(silent.workers) == 2
     assert text_of(begun.events) == told(0.6, 20, 1) * 30
     assert text_of(silent.events) == told(0.6, 20, 1)

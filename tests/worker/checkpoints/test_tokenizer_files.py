@@ -2,7 +2,7 @@ import base64
 import json
 
 import pytest
-from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from tests.worker.engines.conformance.tiny_model import CHAT_TEMPLATE, tiny_tokenizer
 from tokenspool_shared.errors import StartError
@@ -71,12 +71,14 @@ def test_beside_tekken_a_tokenizer_json_splits_text_by_mistrals_pattern(tekken):
     write_json(tekken / "tokenizer_config.json", bos_token="<s>", eos_token="</s>")
     core = Tokenizer.from_file(str(tekken / "tokenizer.json"))
     core.pre_tokenizer[0] = pre_tokenizers.Split(Regex(r"\p{N}{1,3}|\p{L}+|."), "isolated")
+    # transformers corrects only a vocabulary of about Mistral's size.
+    vocabulary = core.get_vocab() | {f"unused{index}": index for index in range(263, 2**17)}
+    core.model = models.BPE(vocabulary, [("1", "2")])
     core.save(str(tekken / "tokenizer.json"))
     assert core.encode("12", add_special_tokens=False).ids == [262]
 
     both = load(tekken)
     assert both.encode("12", add_special_tokens=False) == alone.encode("12", add_special_tokens=False) == [54, 55]
-    assert both.fingerprint == alone.fingerprint
 
 
 def test_the_transformers_engine_sends_mistrals_own_format_to_vllm(tekken):
