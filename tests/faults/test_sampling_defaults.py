@@ -1,4 +1,4 @@
-from tests.support.fleet import admin, ok, workers
+from tests.support.fleet import ADMIN_KEY, admin, ok, workers
 from tests.support.processes import wait_until
 from tests.support.scripted_engine import told
 from tests.support.stack import text_of
@@ -12,7 +12,7 @@ def tell(api, **body):
 
 
 def test_the_request_outranks_the_stored_config_which_outranks_the_checkpoint(start):
-    api, worker = start(CHECKPOINT)
+    api, worker = start(CHECKPOINT, api={"admin_key": ADMIN_KEY})
     assert workers(api)[worker.name]["details"]["sampling_defaults"]["temperature"] == 0.6
     assert "temperature=0.6, top_k=20, max_tokens=500" in worker.log
     assert tell(api) == told(0.6, 20, 1)
