@@ -39,3 +39,21 @@ def test_an_engine_option_overrides_a_setting_and_a_device_picks_its_gpu():
     settings = ModelSettings(slots=8, device="cuda:2", engine_option={"max-num-seqs": 64})
     arguments = engine_arguments(settings, Path("model"), None)
     assert (arguments["max_num_seqs"], arguments["device_ids"]) == (64, [2])
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["config.json", "model.safetensors"], "hf"),
+        (["params.json"], "mistral"),
+        (["params.json", "config.json"], "hf"),
+        (["params.json", "config.json", "consolidated.safetensors"], "mistral"),
+        (["params.json", "config.json", "consolidated.safetensors", "model.safetensors"], "mistral"),
+    ],
+)
+def test_vllm_reads_one_format_of_a_mistral_repository_and_only_its_text_part(tmp_path, names, expected):
+    for name in names:
+        (tmp_path / name).write_text("{}")
+    arguments = engine_arguments(ModelSettings(), tmp_path, None)
+    assert arguments["config_format"] == arguments["load_format"] == expected
+    assert arguments["language_model_only"]

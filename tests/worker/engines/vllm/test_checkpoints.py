@@ -43,6 +43,8 @@ def greedy(folder):
 
 def test_a_vision_checkpoint_gives_the_stock_models_text(tmp_path):
     stock = write_vision_model(tmp_path, "idefics3")
+    (tmp_path / "model.safetensors").unlink()
+    stock.save_pretrained(tmp_path, max_shard_size="300KB")
     # As in Mistral's repositories, its own files lie beside those of transformers.
     (tmp_path / "params.json").write_text("{}")
     (tmp_path / "consolidated.safetensors").write_text("unread")

@@ -78,7 +78,6 @@ def engine_arguments(settings: ModelSettings, folder: Path, draft_folder: Path |
         "tokenizer_mode": "hf",
         # Requests hold only text, so a vision tower would take memory from the cache for nothing.
         "language_model_only": True,
-        # Of a folder with both, vLLM would read Mistral's files, and not those of the fingerprint.
         "config_format": checkpoint_format(folder),
         "load_format": checkpoint_format(folder),
         # The API checks grammars with llguidance too. With free white space, a model can pad its JSON for ever.
@@ -88,7 +87,9 @@ def engine_arguments(settings: ModelSettings, folder: Path, draft_folder: Path |
 
 
 def checkpoint_format(folder: Path) -> str:
-    return "mistral" if in_mistral_format(folder) else "hf"
+    """Of a folder with both formats, the one of the fingerprint, if an index lets vLLM tell those files apart."""
+    mixed = any(folder.glob("consolidated*.safetensors")) and not (folder / "model.safetensors.index.json").exists()
+    return "mistral" if in_mistral_format(folder) or (mixed and (folder / "params.json").exists()) else "hf"
 
 
 def _speculative_config(settings: ModelSettings, draft_folder: Path | None) -> dict[str, Any] | None:

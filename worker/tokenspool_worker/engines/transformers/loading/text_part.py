@@ -46,17 +46,17 @@ def text_part(whole: PreTrainedModel) -> PreTrainedModel:
 
 def _stock_decoder(whole: Any) -> PreTrainedModel:
     body, head = whole.get_decoder(), whole.get_output_embeddings()
+    config, tied = body.config, head.weight is body.get_input_embeddings().weight
     with torch.device("meta"):
-        decoder: PreTrainedModel = AutoModelForCausalLM.from_config(copy.deepcopy(body.config))
+        decoder: PreTrainedModel = AutoModelForCausalLM.from_config(copy.deepcopy(config))
     if type(body) is not type(decoder.base_model):
         raise TypeError(f"its text layers are a {type(body).__name__}")
     setattr(decoder, decoder.base_model_prefix, body)
     decoder.set_output_embeddings(head)
     # The layers read the attention implementation from their config, so the decoder must share that object.
-    config: Any = body.config
     decoder.config = config
     config.architectures = [type(decoder).__name__]
-    config.tie_word_embeddings = head.weight is body.get_input_embeddings().weight
+    config.tie_word_embeddings = tied
     config.update({name: value for name, value in vars(whole.config).items() if name in _CONFIG_NOTES})
     vars(decoder).update({name: value for name, value in vars(whole).items() if name in _MODEL_NOTES})
     decoder.eval()
