@@ -3,8 +3,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run setup setup-dev lint test test-engines test-deploy test-agents test-gpu chaos bench
 
-run: setup
-	@exec $(BIN)/tokenspool up $(ARGS)
+run:
+	@venv=$$(scripts/setup.sh auto $(ARGS)) && PATH="$$PWD/$$venv/bin:$$PATH" exec "$$venv/bin/tokenspool" up $(ARGS)
 
 setup:
 	@scripts/setup.sh worker

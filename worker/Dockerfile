@@ -14,40 +14,41 @@ EXPOSE 8001
 ENTRYPOINT ["tokenspool"]
 CMD ["worker"]
 
-FROM base AS gpu
+FROM base AS cuda
 # Some clusters, such as GKE, mount the driver there and leave finding it to the image.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
-
-FROM gpu AS cuda
 COPY . .
 RUN pip install -c constraints.txt ".[worker,gguf]"
 USER 10001
 
-FROM gpu AS vllm
-# torch.compile looks for a C++ compiler.
-RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
-ENV TOKENSPOOL_ENGINE=vllm
-COPY . .
-RUN pip install -c worker/constraints-vllm.txt ".[vllm]"
-USER 10001
-
-# ExLlamaV2 and flash-attn compile CUDA code, so this image needs the toolkit that matches torch's.
-FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS exllamav2
+# FlashInfer, DeepGEMM, ExLlamaV2 and flash-attn compile CUDA code, so these images need the toolkit that matches torch's.
+FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS toolkit
 RUN apt-get update && apt-get install -y --no-install-recommends python3-dev python3-venv && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --create-home tokenspool && install -d -o 10001 -g 10001 /cache && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
-ENV HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache
-ENV TOKENSPOOL_HEALTH_HOST=0.0.0.0 TOKENSPOOL_HEALTH_PORT=8001 TOKENSPOOL_ENGINE=exllamav2
+ENV CUDA_HOME=/usr/local/cuda HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/triton
+ENV TOKENSPOOL_HEALTH_HOST=0.0.0.0 TOKENSPOOL_HEALTH_PORT=8001
 WORKDIR /src
+EXPOSE 8001
+ENTRYPOINT ["tokenspool"]
+CMD ["worker"]
+
+FROM toolkit AS vllm
+ENV TOKENSPOOL_ENGINE=vllm FLASHINFER_WORKSPACE_BASE=/cache
+COPY . .
+RUN pip install -c worker/constraints-vllm.txt ".[vllm]"
+# Prebuilt kernels save minutes at each first start. `vllm download-kernels` runs the same command.
+RUN python -m flashinfer download-kernels
+USER 10001
+
+FROM toolkit AS exllamav2
+ENV TOKENSPOOL_ENGINE=exllamav2
 COPY . .
 RUN pip install -c worker/constraints-exllamav2.txt ".[exllamav2]"
 # flash-attn's setup.py imports wheel, so that must be there first.
 RUN pip install -c worker/constraints-exllamav2.txt wheel==0.45.1
 RUN MAX_JOBS=4 pip install --no-build-isolation -c worker/constraints-exllamav2.txt flash-attn==2.8.3
 USER 10001
-EXPOSE 8001
-ENTRYPOINT ["tokenspool"]
-CMD ["worker"]
 
 FROM base AS cpu
 # Given the address of PyTorch's index of CPU builds, the image leaves out some gigabytes of CUDA libraries.

@@ -51,7 +51,8 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 18
           resources:
-            requests: {cpu: "2", memory: 4Gi}
+            # The disk is for the model in /cache. A pod that asks for none is evicted first from a full node.
+            requests: {cpu: "2", memory: 4Gi, ephemeral-storage: 10Gi}
             # The worker fits its threads and its KV cache to these. Without them it would fit the whole node.
             limits: {cpu: "2", memory: 4Gi}
           securityContext:

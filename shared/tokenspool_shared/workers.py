@@ -36,6 +36,7 @@ class WorkerReport(Frozen):
     """A worker's state. `id` is new for each process, since a restarted worker may take its `name` again.
 
     `load_options` holds the live options in force, and under `overridden` the flags that a stored config replaced.
+    `warnings` say what keeps the worker below its machine's speed, such as a GPU that it cannot use, and the fix.
     """
 
     id: str
@@ -52,6 +53,7 @@ class WorkerReport(Frozen):
     gpus: list[Gpu] = []
     last_command: CommandResult | None = None
     features: frozenset[str] = frozenset()
+    warnings: list[str] = []
 
     def stored_options(self) -> dict[str, Any]:
         """The stored load options that the worker runs with."""

@@ -9,8 +9,12 @@ import pytest
 SCRIPT = Path(__file__).parents[2] / "scripts" / "setup.sh"
 PYTHON = """
 case "$*" in
-    "-m venv"*) mkdir -p .venv/bin && cp "$0" .venv/bin/python && cp "$0" .venv/bin/pip ;;
+    "-m venv"*) mkdir -p "$4/bin" && cp "$0" "$4/bin/python" && cp "$0" "$4/bin/pip" && cp "$0" "$4/bin/tokenspool" ;;
+    "-m pip"*vllm*) [ ! -e vllm-fails ] ;;
     "-m pip"*) [ ! -e pip-fails ] ;;
+    *"import torch"*) [ ! -e triton-fails ] ;;
+    *"> (3, 14)"*) [ ! -e too-new ] ;;
+    up*) echo "$0 $*" ;;
 esac
 """
 
@@ -21,9 +25,11 @@ class Machine:
         self.bin.mkdir()
         (self.checkout / "scripts").mkdir(parents=True)
         shutil.copy(SCRIPT, self.checkout / "scripts")
-        for name in ("pyproject.toml", "constraints.txt"):
+        shutil.copy(SCRIPT.parents[1] / "Makefile", self.checkout)
+        (self.checkout / "worker").mkdir()
+        for name in ("pyproject.toml", "constraints.txt", "worker/constraints-vllm.txt"):
             (self.checkout / name).touch()
-        for tool in ("cat", "cksum", "cp", "dirname", "env", "ln", "mkdir"):
+        for tool in ("cat", "cksum", "cp", "dirname", "env", "ln", "mkdir", "rm"):
             (self.bin / tool).symlink_to(shutil.which(tool))
         self.add("id", "echo 1000", quiet=True)
         self.add("python3", PYTHON)
@@ -38,6 +44,24 @@ class Machine:
         done = subprocess.run([script, *args], env={"PATH": str(self.bin)}, capture_output=True, text=True)
         assert done.returncode == status, done.stderr
         return done.stderr
+
+    def plug_in(self, driver="580.95.05", cards=("8.9",), system="Linux x86_64"):
+        for name in ("redis-server", "c++"):
+            self.add(name)
+        self.add("uname", f"echo {system}", quiet=True)
+        answers = f"*driver_version*) printf '%s\\n' {' '.join([driver] * len(cards))} ;;"
+        answers += f"--id=0*) echo {cards[0]} ;; *compute_cap*) printf '%s\\n' {' '.join(cards)} ;;"
+        self.add("nvidia-smi", f'case "$*" in {answers} esac', quiet=True)
+
+    def make_run(self, args="", **variables):
+        """The environment whose `tokenspool up` ran, and what was said."""
+        command = [shutil.which("make"), "run", f"ARGS={args}"]
+        env = {"PATH": str(self.bin), **variables}
+        done = subprocess.run(command, cwd=self.checkout, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        venv, _, words = done.stdout.partition("/bin/tokenspool ")
+        assert words.split() == ["up", *args.split()]
+        return venv, done.stderr
 
 
 @pytest.fixture
@@ -104,3 +128,61 @@ def test_without_root_redis_comes_from_conda_forge_into_the_virtual_environment(
 
 def test_with_no_installer_it_says_what_to_install(machine):
     assert "Install redis-server or valkey-server" in machine.set_up(status=1)
+
+
+@pytest.mark.parametrize("cards", [["7.5"], ["12.0"], ["6.1", "9.0"]], ids=str)
+def test_make_run_installs_vllm_once_for_a_gpu_that_it_supports(machine, cards):
+    machine.plug_in(cards=cards)
+    venv, said = machine.make_run("--model a")
+    assert venv == ".venvs/gpu"
+    assert "-c worker/constraints-vllm.txt -e .[vllm]" in said
+    assert not (machine.checkout / ".venv").exists()
+    venv, said = machine.make_run()
+    assert (venv, "pip install" in said) == (".venvs/gpu", False)
+    assert "The default engine is vLLM, because" in said
+
+
+@pytest.mark.parametrize(
+    ("gpu", "args", "variables", "reason"),
+    [
+        ({"driver": "550.54.15"}, "", {}, "driver is version 550, and the pinned vLLM and torch need 580"),
+        ({"cards": ["7.0"]}, "", {}, "compute capability 7.0, and vLLM needs 7.5"),
+        ({"cards": ["6.1", "9.0"]}, "", {"CUDA_VISIBLE_DEVICES": "0"}, "compute capability 6.1"),
+        ({"system": "Darwin arm64"}, "", {}, "vLLM needs Linux"),
+        ({}, "", {"CUDA_VISIBLE_DEVICES": ""}, "hides the GPUs"),
+        ({}, "--device cpu", {}, "the device is the CPU"),
+        ({}, "", {"TOKENSPOOL_DEVICE": "cpu"}, "the device is the CPU"),
+        ({}, "--engine=transformers", {}, "the engine is transformers"),
+        ({}, "--model org/Model-GGUF:q4.gguf", {}, "the engine is llama-server"),
+    ],
+)
+def test_make_run_says_why_it_leaves_vllm_out(machine, gpu, args, variables, reason):
+    machine.plug_in(**gpu)
+    venv, said = machine.make_run(args, **variables)
+    assert (venv, "[vllm]" in said) == (".venv", False)
+    assert reason in said
+
+
+def test_make_run_leaves_vllm_out_with_no_driver_a_broken_one_or_too_new_a_python(machine):
+    machine.add("redis-server")
+    assert "there is no nvidia-smi" in machine.make_run()[1]
+    machine.plug_in()
+    (machine.checkout / "too-new").touch()
+    assert "vLLM needs Python 3.14 or older" in machine.make_run()[1]
+    machine.add("nvidia-smi", "echo Driver/library version mismatch; exit 18", quiet=True)
+    assert "nvidia-smi fails: Driver/library version mismatch" in machine.make_run()[1]
+
+
+@pytest.mark.parametrize("fault", ["vllm-fails", "triton-fails"])
+def test_a_failed_vllm_install_leaves_the_other_engine_and_is_tried_again_only_on_request(machine, fault):
+    machine.plug_in()
+    (machine.checkout / fault).touch()
+    venv, said = machine.make_run()
+    assert venv == ".venv"
+    assert said.index("WARNING: vLLM's install failed") < said.index("-c constraints.txt -e .[worker]")
+    assert not (machine.checkout / ".venvs/gpu").exists()
+    (machine.checkout / fault).unlink()
+    venv, said = machine.make_run()
+    assert (venv, "remove .venvs/gpu.failed" in said) == (".venv", True)
+    (machine.checkout / ".venvs/gpu.failed").unlink()
+    assert machine.make_run()[0] == ".venvs/gpu"

@@ -40,6 +40,11 @@ def test_the_example_publishes_on_loopback_only_and_never_redis():
         assert all((ROOT / v["source"]).exists() for v in service.get("volumes", []) if v["type"] == "bind")
 
 
+def test_each_gpu_image_has_a_name_of_its_own():
+    names = [services(COMPOSE_PROFILES="gpu", GPU_IMAGE=target)["gpu-0"]["image"] for target in ("vllm", "cuda")]
+    assert names == ["tokenspool-gpu-0:vllm", "tokenspool-gpu-0:cuda"]
+
+
 def test_publishing_needs_keys_and_opens_only_the_api():
     assert "set keys before PUBLISH_ON" in config(PUBLISH_ON="0.0.0.0").stderr
     published = services(PUBLISH_ON="0.0.0.0", TOKENSPOOL_API_KEYS="a-key", COMPOSE_PROFILES="monitoring")

@@ -24,6 +24,14 @@ def test_an_image_is_pinned_unprivileged_and_gets_its_signals(dockerfile, target
     assert (built.user, built.entrypoint) == ("10001", ["tokenspool"])
 
 
+def test_the_vllm_image_has_flashinfers_kernels_and_the_toolkit_that_matches_its_torch():
+    built = image("worker/Dockerfile", "vllm")
+    toolkit = re.search(r"cuda-toolkit==(\d+\.\d+)", (ROOT / "worker/constraints-vllm.txt").read_text())[1]
+    assert re.match(rf"nvidia/cuda:{toolkit}\.\d+-devel", built.base)
+    assert built.env["CUDA_HOME"] == "/usr/local/cuda"
+    assert built.runs[-1] == "python -m flashinfer download-kernels"
+
+
 def replay(built, folder):
     """Run the image's pip steps in a new environment, on the files that .dockerignore lets in. Gives its Python."""
     context = folder / "context"
@@ -56,8 +64,11 @@ def test_the_api_and_cpu_worker_installs_serve_a_job(stack, tmp_path_factory):
 
 
 @pytest.mark.deploy
-@pytest.mark.parametrize("target", WORKERS[1:])
-def test_a_gpu_image_resolves_and_every_package_is_pinned(target):
+# `make run` installs the vllm image's packages too, on whichever Python it finds.
+@pytest.mark.parametrize(
+    ("target", "python"), [("cuda", "3.11"), ("exllamav2", "3.12"), *(("vllm", f"3.{n}") for n in range(11, 15))]
+)
+def test_a_gpu_image_resolves_and_every_package_is_pinned(target, python):
     install = next(run for run in image("worker/Dockerfile", target).runs if "pip install" in run)
     constraints, extras = re.fullmatch(r'pip install -c (\S+) "\.\[(.*)\]"', install).groups()
     command = [
@@ -74,7 +85,7 @@ def test_a_gpu_image_resolves_and_every_package_is_pinned(target):
         "--python-platform=x86_64-manylinux_2_36",
         *(f"--extra={e}" for e in extras.split(",")),
     ]
-    command += [f"--python-version={'3.12' if target == 'exllamav2' else '3.11'}"]
+    command += [f"--python-version={python}"]
     resolved = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
     pinned = re.sub("[_.]", "-", (ROOT / constraints).read_text().lower()).split()
     # torch itself pins its CUDA libraries.

@@ -83,6 +83,20 @@ def test_the_base_has_only_built_in_kinds_and_time_to_drain():
         )
 
 
+def test_a_worker_asks_for_disk_unless_its_models_are_on_a_volume():
+    def disk(folder):
+        pod = find(build(folder), "Deployment", "tokenspool-worker-smollm2")["spec"]["template"]["spec"]
+        return pod["containers"][0]["resources"]["requests"]["ephemeral-storage"]
+
+    assert (disk("base"), disk("overlays/gpu")) == ("10Gi", "1Gi")
+
+
+def test_the_gateways_route_leads_to_the_apis_port():
+    [backend] = find(build("components/gateway"), "HTTPRoute", "tokenspool")["spec"]["rules"][0]["backendRefs"]
+    [port] = find(build("base"), "Service", backend["name"])["spec"]["ports"]
+    assert backend["port"] == port["port"]
+
+
 def test_an_external_redis_replaces_ours():
     assert not [each for each in build("overlays/external-redis") if "redis" in each["metadata"]["name"]]
 

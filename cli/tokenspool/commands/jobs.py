@@ -11,7 +11,15 @@ from tokenspool.client import ApiError, Client, JobFailed
 from tokenspool.terminal import EXIT_FAILED
 from tokenspool.terminal.client_flags import add_client_flags, add_request_flags, connected, number, request_shape
 from tokenspool.terminal.files import piped_words, read_text
-from tokenspool.terminal.printing import check_outcome, note, print_answer, print_json, print_stream, print_table
+from tokenspool.terminal.printing import (
+    check_outcome,
+    note,
+    print_answer,
+    print_json,
+    print_stream,
+    print_table,
+    print_text,
+)
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.requests import PRIORITIES
 from tokenspool_shared.workers import WorkerReport
@@ -170,10 +178,15 @@ def status(parser: argparse.ArgumentParser, words: list[str]) -> int:
     print()
     worker_rows = [_worker_row(worker) for worker in sorted(workers, key=lambda worker: worker.name)]
     print_table(("Worker", "Model", "Engine", "State", "Slots", "Cache", "Device"), worker_rows)
+    for worker in workers:
+        for warning in worker.warnings:
+            print_text(f"\nWARNING from {worker.name}: {warning}\n")
     return 0
 
 
 def _worker_row(worker: WorkerReport) -> list[object]:
-    device = ", ".join(gpu.name for gpu in worker.gpus) or (worker.details and worker.details.device)
+    device = worker.details and worker.details.device
+    if worker.gpus and device != "cpu":
+        device = ", ".join(gpu.name for gpu in worker.gpus)
     slots, cache = f"{worker.running}/{worker.slots}", f"{worker.load.cache_use:.0%}"
     return [worker.name, worker.model, worker.engine, worker.state, slots, cache, device]

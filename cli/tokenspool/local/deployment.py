@@ -101,6 +101,9 @@ class Deployment:
         example = curl_command(url, names[0], kinds.get(names[0]), needs_key=_needs_key(url), key_file=key_file)
         places = {"Flower": flower_url, "Data": folder.path, "Admin key": key_file and f"in {key_file}"}
         print(welcome(url, places, example), flush=True)
+        # The workers logged these too, but a download's progress has scrolled them away.
+        for warning in readiness.warnings:
+            _report(f"WARNING: {warning}\n")
         return True
 
     def _flower_port(self) -> int | None:
@@ -136,6 +139,7 @@ class Readiness:
         self._api = api
         self._ready_with_api = ready_with_api
         self._loading = dict(workers)
+        self.warnings: list[str] = []
         self._began = self._polled = self._reminded = time.monotonic()
 
     def all_ready(self) -> bool:
@@ -172,7 +176,10 @@ class Readiness:
             if report["state"] == "ready" and report["name"] in self._loading:
                 _, child = self._loading.pop(report["name"])
                 child.has_been_ready = True
-                _report(f"Worker {report['name']} serves {report['model']} ({elapsed:.0f} s).")
+                device = report["details"]["device"]
+                how = f"with {report['engine']}" + (f" on {device}" if device else "")
+                _report(f"Worker {report['name']} serves {report['model']} ({elapsed:.0f} s), {how}.")
+                self.warnings += [warning for warning in report["warnings"] if warning not in self.warnings]
 
 
 def welcome(url: str, places: Mapping[str, object], example: str) -> str:

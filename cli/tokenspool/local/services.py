@@ -47,6 +47,7 @@ class Services:
         own = {
             "model": worker.model.given,
             "threads": worker.threads,
+            "shared_gpu": worker.shares_gpu or None,
             "health_port": health_port + index if health_port else None,
         }
         variables = self._variables(WorkerSettings, worker.name, own)

@@ -4,8 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenspool_shared.errors import StartError
@@ -35,6 +36,7 @@ class PlannedWorker:
     gpus: tuple[str, ...]
     threads: int | None
     on_cpu: bool
+    shares_gpu: bool = False
 
 
 def plan_workers(models: Sequence[Model], count: int | None, machine: Machine) -> list[PlannedWorker]:
@@ -61,7 +63,8 @@ def plan_workers(models: Sequence[Model], count: int | None, machine: Machine) -
             name = model.settings.name if len(turns) == 1 else f"{model.settings.name}-{index}"
         threads = max(1, machine.cores // sharing_cpu) if split else None
         workers.append(PlannedWorker(name, model, gpus, threads, on_cpu))
-    return workers
+    users = Counter(gpu for worker in workers for gpu in worker.gpus)
+    return [replace(worker, shares_gpu=any(users[gpu] > 1 for gpu in worker.gpus)) for worker in workers]
 
 
 def this_machine() -> Machine:
@@ -87,11 +90,11 @@ def _gpus_wanted(model: Model, machine: Machine) -> int:
 
 
 def _visible_gpus() -> tuple[str, ...]:
-    """The GPUs that torch can use, since a CPU build can use none. It is asked in a process that then frees them."""
+    """The GPUs that torch can use. It is asked in a process of its own, which then frees them."""
     if not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
         return ()
-    question = "import torch; print(torch.cuda.device_count())"
-    answer = subprocess.run([sys.executable, "-P", "-c", question], capture_output=True, text=True).stdout.split()
-    count = int(answer[-1]) if answer and answer[-1].isdigit() else 0
+    question = "from tokenspool_worker.engines.registry import usable_gpus; print('usable:', *usable_gpus())"
+    answer = subprocess.run([sys.executable, "-P", "-c", question], capture_output=True, text=True).stdout
+    indexes = answer.partition("usable:")[2].partition("\n")[0].split()
     named = [gpu.strip() for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu.strip()]
-    return tuple(named[:count] or map(str, range(count)))
+    return tuple(named[int(index)] if named else index for index in indexes)

@@ -19,7 +19,7 @@ patches:
               - name: worker
                 image: tokenspool-worker-vllm:0.1.0
                 resources:
-                  requests: {cpu: "4", memory: 24Gi}
+                  requests: {cpu: "4", memory: 24Gi, ephemeral-storage: 50Gi}
                   limits: {cpu: null, memory: 24Gi, nvidia.com/gpu: 1}
                 volumeMounts:
                   - {name: shm, mountPath: /dev/shm}

@@ -11,6 +11,10 @@ patches:
       spec:
         template:
           spec:
+            containers:
+              - name: worker
+                resources:
+                  requests: {ephemeral-storage: 1Gi}
             volumes:
               - name: cache
                 emptyDir: null

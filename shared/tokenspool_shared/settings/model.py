@@ -40,6 +40,9 @@ class ModelSettings(Settings):
     )
     slots: int = Field(32, ge=1, le=1024, description="How many jobs run at once.")
     device: str = Field("auto", description="`auto`, `cpu`, `cuda` or `cuda:N`.")
+    shared_gpu: bool = Field(
+        False, description="Other workers use this GPU, so `auto` takes vLLM only with a `gpu_memory_utilization`."
+    )
     threads: int | None = Field(None, ge=1, description="CPU threads for the model. By default, one a core.")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         "auto", description="The weights' type. `auto` keeps the checkpoint's precision."

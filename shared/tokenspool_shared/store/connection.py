@@ -114,7 +114,22 @@ def _check(client: redis.Redis, address: Address) -> None:
     info = client.info()
     if info.get("cluster_enabled"):
         raise StartError(f"Redis at {address} is a cluster. Use a single primary, with Sentinel for failover.")
+    _check_scripts(client, address)
     if not info.get("aof_enabled"):
         logger.warning("Redis at %s keeps no AOF, so a restart of it loses jobs. Set `appendonly yes`.", address)
     if info.get("maxmemory_policy", "noeviction") != "noeviction":
         logger.warning("Redis at %s may evict jobs. Set `maxmemory-policy noeviction`.", address)
+
+
+def _check_scripts(client: redis.Redis, address: Address) -> None:
+    """The store's scripts find their keys as they run, which some servers that speak Redis's protocol forbid."""
+    try:
+        client.eval("return redis.call('EXISTS', ARGV[1])", 0, key("format"))
+    except redis.ResponseError as error:
+        # A refused login has its own message, and a server that is busy or full may recover.
+        if type(error) is not redis.ResponseError or str(error).startswith(("BUSY", "MISCONF")):
+            raise
+        raise StartError(
+            f"Redis at {address} cannot run a script that declares no keys: {str(error).rstrip('. ')}. Use Redis or "
+            "Valkey with scripting on, and not a serverless service."
+        ) from error

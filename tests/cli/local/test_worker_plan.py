@@ -48,6 +48,12 @@ def test_more_workers_than_gpus_share_them():
     assert [row[2] for row in plan([model()], Machine(8, ("0",)), 2)] == ["0", "0"]
 
 
+def test_only_the_workers_that_share_a_gpu_are_told_so():
+    workers = plan_workers([model()], 3, Machine(8, ("0", "1")))
+    told = [Services({}, None, None).worker(each, 0).variables.get("TOKENSPOOL_SHARED_GPU") for each in workers]
+    assert told == ["True", None, "True"]
+
+
 def test_every_model_needs_a_worker():
     with pytest.raises(StartError, match="--workers 1 is too few for 2 models"):
         plan([model(), model("b")], CPU, 1)

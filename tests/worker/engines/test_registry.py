@@ -4,12 +4,12 @@ import sys
 from types import ModuleType
 
 import pytest
-import torch
 
+from tests.support.fake_gpu import plug_in
 from tests.support.processes import ROOT
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.registry import choose_engine, load_model
+from tokenspool_worker.engines.registry import choose_engine, load_model, select_engine
 
 
 def chosen(model, **settings):
@@ -19,7 +19,7 @@ def chosen(model, **settings):
 @pytest.fixture
 def vllm_and_a_gpu(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", ModuleType("vllm"))
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    plug_in(monkeypatch)
 
 
 @pytest.mark.parametrize("model", ["model.gguf", "org/repo:Model-Q4_K_M.GGUF"])
@@ -36,8 +36,49 @@ def test_a_folder_of_gguf_files_goes_to_llama_server_even_with_a_config(tmp_path
 def test_vllm_is_chosen_only_with_a_gpu_to_use(vllm_and_a_gpu, tiny, monkeypatch):
     assert chosen(tiny) == "vllm"
     assert chosen(tiny, device="cpu") == "transformers"
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    plug_in(monkeypatch, cards=[])
     assert chosen(tiny) == "transformers"
+
+
+def selected(model, **settings):
+    return select_engine(ModelSettings(model=str(model), **settings))
+
+
+def test_a_gpu_behind_an_old_driver_is_a_warning_unless_the_cpu_was_asked_for(vllm_and_a_gpu, tiny, monkeypatch):
+    assert selected(tiny).warnings == ()
+    plug_in(monkeypatch, driver="550.54.15")
+    for engine in ("auto", "transformers"):
+        selection = selected(tiny, engine=engine)
+        assert selection.engine == "transformers"
+        assert "Upgrade the NVIDIA driver" in selection.warnings[0]
+        assert selected(tiny, engine=engine, device="cpu").warnings == ()
+
+
+def test_the_eager_engine_on_a_gpu_is_a_warning_unless_it_was_asked_for(tiny, monkeypatch):
+    plug_in(monkeypatch)
+    selection = selected(tiny)
+    assert (selection.engine, selection.reason) == ("transformers", "vLLM is not installed")
+    assert "no CUDA graphs" in selection.warnings[0]
+    assert "[vllm]" in selection.warnings[0]
+    assert selected(tiny, engine="transformers").warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("settings", "engine", "reason"),
+    [
+        ({"quantize": "hqq:4"}, "transformers", "--quantize hqq:4"),
+        ({"quantize": "fp8:8"}, "vllm", "there is a GPU"),
+        ({"draft_confidence": 0.5}, "transformers", "--draft-confidence 0.5"),
+        ({"engine_option": {"device_map": "auto"}}, "transformers", "device_map"),
+        ({"shared_gpu": True}, "transformers", "share the GPU"),
+        ({"shared_gpu": True, "engine_option": {"gpu-memory-utilization": 0.4}}, "vllm", "there is a GPU"),
+    ],
+    ids=str,
+)
+def test_vllm_is_passed_over_for_settings_that_it_cannot_honour(vllm_and_a_gpu, tiny, settings, engine, reason):
+    selection = selected(tiny, **settings)
+    assert selection.engine == engine
+    assert reason in selection.reason
 
 
 def test_an_encoder_stays_on_transformers(vllm_and_a_gpu, tmp_path):

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenspool_shared.errors import StartError
@@ -29,6 +29,15 @@ _BUILT_IN = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class EngineSelection:
+    """An engine, why it was selected, and what will keep it below the machine's speed."""
+
+    engine: str
+    reason: str
+    warnings: tuple[str, ...] = ()
+
+
 def load_model(settings: ModelSettings) -> LoadedModel:
     """Load the model on the engine that the settings choose, or raise `StartError`."""
     engine = choose_engine(settings)
@@ -46,26 +55,36 @@ def load_model(settings: ModelSettings) -> LoadedModel:
 
 def choose_engine(settings: ModelSettings) -> str:
     """A built-in engine's name, or `module:function`. Resolving `auto` may fetch the model's config."""
-    if settings.engine in _BUILT_IN or ":" in settings.engine:
-        return settings.engine
-    if settings.engine != "auto":
+    return select_engine(settings).engine
+
+
+def select_engine(settings: ModelSettings) -> EngineSelection:
+    """The engine that `choose_engine` names, with the reason for it and its warnings."""
+    if settings.engine == "auto":
+        selection = _select_for_model(settings)
+    elif settings.engine in _BUILT_IN or ":" in settings.engine:
+        selection = EngineSelection(settings.engine, "the settings name it")
+    else:
         raise StartError(
             f"There is no engine {settings.engine!r}. Use auto, {', '.join(_BUILT_IN)}, "
             "or module:function for one of your own."
         )
-    if settings.model.lower().endswith(".gguf"):
-        return "llama-server"
+    # With any other engine or device, a GPU that torch cannot use stops the start or does not matter.
+    if selection.engine == "transformers" and settings.device == "auto":
+        _require_libraries("transformers")
+        from tokenspool_worker.engines.support.cuda import gpu_problem
 
-    _require_libraries("transformers")
-    from tokenspool_worker.checkpoints.encoders import encoder_kind
-    from tokenspool_worker.checkpoints.sources import fetch_model
+        if problem := gpu_problem():
+            warning = f"The GPU is not used, so the model runs on the CPU. {problem} --device cpu ends this warning."
+            return replace(selection, warnings=(warning,))
+    return selection
 
-    source = fetch_model(settings.model, settings, weights=False)
-    if source.gguf_file:
-        return "llama-server"
-    if _installed("vllm") and _has_gpu(settings) and encoder_kind(source) is None:
-        return "vllm"
-    return "transformers"
+
+def usable_gpus() -> list[int]:
+    """CUDA's indexes of the GPUs that torch can run on."""
+    from tokenspool_worker.engines.support import cuda
+
+    return cuda.usable_gpus()
 
 
 def save_quantized(settings: ModelSettings, output: Path) -> None:
@@ -79,13 +98,49 @@ def _installed(library: str) -> bool:
     return library in sys.modules or importlib.util.find_spec(library) is not None
 
 
-def _has_gpu(settings: ModelSettings) -> bool:
-    if settings.device == "cpu":
-        return False
-    import torch
+def _select_for_model(settings: ModelSettings) -> EngineSelection:
+    gguf = EngineSelection("llama-server", "the model is a GGUF file")
+    if settings.model.lower().endswith(".gguf"):
+        return gguf
 
-    # Unlike `is_available`, this leaves CUDA uninitialised.
-    return torch.cuda.device_count() > 0
+    _require_libraries("transformers")
+    from tokenspool_worker.checkpoints.encoders import encoder_kind
+    from tokenspool_worker.checkpoints.sources import fetch_model
+    from tokenspool_worker.engines.support.checks import gpu_index
+
+    source = fetch_model(settings.model, settings, weights=False)
+    if source.gguf_file:
+        return gguf
+    if encoder_kind(source):
+        return EngineSelection("transformers", "the model embeds or reranks")
+    if settings.device == "cpu":
+        return EngineSelection("transformers", "the device is the CPU")
+    if (gpu_index(settings) or 0) not in usable_gpus():
+        return EngineSelection("transformers", "there is no GPU that torch can use")
+    if obstacle := _obstacle_to_vllm(settings):
+        return EngineSelection("transformers", obstacle)
+    if _installed("vllm"):
+        return EngineSelection("vllm", "it is installed and there is a GPU")
+    warning = (
+        "The transformers engine runs each step on the GPU operator by operator, with no CUDA graphs, so expect less "
+        f"speed than from vLLM. Where vLLM supports the GPU, `make run` installs it, as does: {install_command('vllm')}"
+        " (--engine transformers ends this warning)."
+    )
+    return EngineSelection("transformers", "vLLM is not installed", (warning,))
+
+
+def _obstacle_to_vllm(settings: ModelSettings) -> str | None:
+    """What in the settings only the transformers engine can honour."""
+    from tokenspool_worker.engines.transformers.loading.options import LoadOptions
+    from tokenspool_worker.engines.vllm.arguments import engine_options, refused_settings
+
+    if refused := refused_settings(settings):
+        return f"vLLM cannot honour --{refused[0].replace('_', '-')} {getattr(settings, refused[0])}"
+    if own := sorted(settings.engine_option.keys() & LoadOptions.model_fields.keys()):
+        return f"the engine option {own[0]} is its own"
+    if settings.shared_gpu and "gpu_memory_utilization" not in engine_options(settings):
+        return "other workers share the GPU, and vLLM would claim nearly all of its memory"
+    return None
 
 
 def _require_libraries(engine: str) -> None:

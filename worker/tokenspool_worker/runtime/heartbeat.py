@@ -93,4 +93,5 @@ class Heartbeat:
             gpus=self._gpus.read(),
             last_command=now.last_command,
             features=WORKER_FEATURES,
+            warnings=list(now.warnings),
         )

@@ -32,6 +32,7 @@ class Snapshot:
     # The ids of jobs that stay here while the worker is not ready.
     keep: Collection[str] = ()
     last_command: CommandResult | None = None
+    warnings: Collection[str] = ()
 
 
 class Lifecycle:

@@ -16,7 +16,7 @@ from tokenspool_shared.store.jobs.claims import ClaimStore
 from tokenspool_shared.store.jobs.records import parse_request
 from tokenspool_shared.workers import Command, CommandResult
 from tokenspool_worker.engines.interface import LoadedGenerator
-from tokenspool_worker.engines.registry import load_model
+from tokenspool_worker.engines.registry import load_model, select_engine
 from tokenspool_worker.runtime import load_options
 from tokenspool_worker.runtime.attempts import Attempt, Attempts, Writer, persistently
 from tokenspool_worker.runtime.celery_app import consume
@@ -117,7 +117,12 @@ class Worker:
     def _load(self, settings: WorkerSettings) -> None:
         self._lifecycle.change(state="loading", settings=settings)
         logger.info("Loading %s", settings.model)
-        model = load_model(settings)
+        selection = select_engine(settings)
+        logger.info("Using the %s engine, because %s", selection.engine, selection.reason)
+        for warning in selection.warnings:
+            logger.warning("%s", warning)
+        self._lifecycle.change(warnings=selection.warnings)
+        model = load_model(settings.model_copy(update={"engine": selection.engine}))
         loop: Loop
         if isinstance(model, LoadedGenerator):
             loop = GenerationLoop(model, settings.name, self._store, self._writer, self._heartbeat.nudge)

@@ -39,6 +39,7 @@ export function workerRow(worker) {
       el("", el("strong", worker.name), " ", badge(worker.state)),
       el(".note", worker.model),
       el(".note", joined(worker.engine, model.device, model.quantization ?? model.dtype, weights)),
+      ...worker.warnings.map((warning) => el(".note", el("strong", "Warning: "), warning)),
     ),
     el(
       ".meters",

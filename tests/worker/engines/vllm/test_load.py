@@ -6,6 +6,7 @@ from tests.support.processes import wait_until
 from tests.worker.engines.conformance.children import children_named, has_ended
 from tests.worker.engines.conformance.setups import settings_for, started
 from tests.worker.engines.conformance.stepper import PROMPT, sequence
+from tests.worker.engines.conformance.tiny_model import write_tiny_model
 from tokenspool_shared.errors import Refusal, StartError
 from tokenspool_worker.checkpoints.sources import fetch_model
 from tokenspool_worker.engines.registry import load_model
@@ -41,6 +42,15 @@ def weightless(tiny, tmp_path_factory):
 def test_a_bad_setting_stops_the_start_before_the_weights(weightless, changes, message):
     with pytest.raises(StartError, match=message):
         load_model(settings_for("vllm", weightless, **changes))
+
+
+def test_a_context_that_is_fitted_to_memory_is_rounded_down_and_enforced(tmp_path, caplog):
+    # 7 MB hold a little under 7,168 tokens of this model.
+    with started("vllm", write_tiny_model(tmp_path / "long", context=16_384), kv_cache_mb=7) as engine:
+        assert engine.info.context == 6144
+        assert "so this worker serves 6144" in caplog.text
+        with pytest.raises(Refusal, match="context is 6144"):
+            engine.engine.prepare(sequence([70] * 6200))
 
 
 def config_for(tiny, **changes):

@@ -13,6 +13,7 @@ import torch
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.engines.support.cuda import gpu_problem, usable_gpus
 
 _CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _OMP_PAUSE_SOFT = 1
@@ -21,7 +22,7 @@ _OMP_PAUSE_SOFT = 1
 def resolve_device(settings: ModelSettings) -> torch.device:
     name = settings.device.strip().lower()
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if 0 in usable_gpus() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
     named = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name)
@@ -33,15 +34,16 @@ def resolve_device(settings: ModelSettings) -> torch.device:
 
 
 def require_gpu(index: int, wanted_by: str) -> None:
+    if problem := gpu_problem(index):
+        raise StartError(f"{wanted_by} needs a GPU that torch can use. {problem}")
     if not torch.backends.cuda.is_built():
         raise StartError(
             f"{wanted_by} needs a GPU, but torch {torch.__version__} was built without CUDA. "
             "Install a CUDA build of torch, or run on the CPU."
         )
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if index >= count:
+    if index not in (usable := usable_gpus()):
         raise StartError(
-            f"{wanted_by} needs GPU {index}, but CUDA sees {count} GPUs, counted from 0. "
+            f"{wanted_by} needs GPU {index}, but CUDA sees {len(usable)} GPUs, counted from 0. "
             "Check the driver and CUDA_VISIBLE_DEVICES, or run on the CPU."
         )
 

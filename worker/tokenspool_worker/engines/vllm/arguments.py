@@ -13,6 +13,10 @@ from tokenspool_worker.engines.support.checks import check_shared_settings, choo
 _DRAFT_TOKENS = 4
 # Methods that quantise a 16-bit checkpoint while it loads. A checkpoint that is quantised already needs no flag.
 _QUANTIZATIONS = {"fp8:8": "fp8_per_tensor", "int8:8": "int8_per_channel_weight_only", "bitsandbytes:4": "bitsandbytes"}
+_REFUSED = {
+    "threads": "vLLM's CPU build reads VLLM_CPU_OMP_THREADS_BIND instead.",
+    "draft_confidence": "vLLM drafts a fixed length; set it with --draft-tokens.",
+}
 # Tokenspool's promises rest on these, or it has a setting of its own for them.
 _RESERVED = {
     "model": "Use --model.",
@@ -26,11 +30,7 @@ _RESERVED = {
 
 def check_settings(settings: ModelSettings, *, options: Collection[str], quantizations: Collection[str]) -> None:
     """Check what needs no model against the options and quantisation methods that this vLLM has."""
-    fixes = {
-        "threads": "vLLM's CPU build reads VLLM_CPU_OMP_THREADS_BIND instead.",
-        "draft_confidence": "vLLM drafts a fixed length; set it with --draft-tokens.",
-    }
-    check_shared_settings("vllm", settings, fixes)
+    check_shared_settings("vllm", settings, _REFUSED)
     for name in engine_options(settings):
         if name in _RESERVED:
             raise StartError(f"The engine option {name} cannot be set. {_RESERVED[name]}")
@@ -48,6 +48,22 @@ def check_settings(settings: ModelSettings, *, options: Collection[str], quantiz
             f"This vLLM lacks the method {_QUANTIZATIONS[settings.quantize]}, which comes as a separate vLLM plugin. "
             "Install that plugin, or use --quantize fp8:8."
         )
+
+
+def refused_settings(settings: ModelSettings) -> list[str]:
+    """The settings that no vLLM can honour at their present values."""
+    names = [*_REFUSED, "kernels", *([] if settings.quantize in _QUANTIZATIONS else ["quantize"])]
+    return [name for name in names if getattr(settings, name) != ModelSettings.model_fields[name].default]
+
+
+def steady_context(fitted: int) -> int:
+    """Rounds a context down to a power of two, or one and a half times one.
+
+    vLLM fits the context to the memory that is free, which differs a little between identical GPUs. A job that fits
+    one worker should fit the next.
+    """
+    step = 1 << max(0, fitted.bit_length() - 2)
+    return fitted // step * step
 
 
 def engine_options(settings: ModelSettings) -> dict[str, Any]:

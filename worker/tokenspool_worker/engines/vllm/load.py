@@ -1,6 +1,7 @@
 """Loading a model on vLLM, after every check that can be made without its weights."""
 
 import dataclasses
+import logging
 import os
 from typing import Any
 
@@ -11,14 +12,18 @@ from tokenspool_worker.checkpoints.defaults import read_defaults
 from tokenspool_worker.checkpoints.sources import Source, fetch_model
 from tokenspool_worker.engines.interface import LoadedGenerator
 from tokenspool_worker.engines.support.checks import check_generator, choose_speculation, gpu_index
+from tokenspool_worker.engines.support.devices import require_gpu
 from tokenspool_worker.engines.vllm.arguments import (
     check_parallel_sizes,
     check_settings,
     checkpoint_format,
     engine_arguments,
     engine_options,
+    steady_context,
 )
 from tokenspool_worker.text.hub_tokenizer import load_tokenizer
+
+log = logging.getLogger(__name__)
 
 # Output that is replayed reaches vLLM as prompt, which neither advances a grammar nor counts towards a penalty.
 _CAPABILITIES = frozenset({"logprobs", "prompt_logprobs", "logit_bias", "min_p", "json_schema", "regex", "choice"})
@@ -28,6 +33,8 @@ def load(settings: ModelSettings) -> LoadedGenerator:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     # A worker has threads, which a fork would copy in mid-step.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    # FlashInfer's sampler serves no request with a seed, as all ours have, but would still be compiled at the start.
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     _check_before_fetching(settings)
     draft_name = settings.draft_model if choose_speculation(settings) == "draft" else None
     outline = fetch_model(settings.model, settings, weights=False)
@@ -40,9 +47,18 @@ def load(settings: ModelSettings) -> LoadedGenerator:
 
     from tokenspool_worker.engines.vllm.engine import Processes, VllmEngine
 
+    whole_context = config.model_config.max_model_len
     processes = Processes(config)
     info = _describe(settings, processes.llm.vllm_config, f"{source.fingerprint}:{tokenizer.fingerprint}")
     info = info.model_copy(update={"sampling_defaults": read_defaults(source)})
+    if info.context < whole_context:
+        info = info.model_copy(update={"context": steady_context(info.context)})
+        log.warning(
+            "The KV cache cannot hold the model's context of %d tokens, so this worker serves %d. "
+            "Set --context to give every worker the same.",
+            whole_context,
+            info.context,
+        )
     return LoadedGenerator(info, tokenizer, VllmEngine(processes, info))
 
 
@@ -50,9 +66,12 @@ def _check_before_fetching(settings: ModelSettings) -> None:
     from vllm.platforms import current_platform
 
     platform = current_platform.device_type
+    index = gpu_index(settings)
+    if platform in ("", "cuda"):
+        # vLLM asks NVML, which also shows the cards that torch cannot use.
+        require_gpu(index or 0, "The vllm engine")
     if not platform:
         raise StartError("vLLM finds no GPU on this machine. Check the driver, or use --engine transformers.")
-    gpu_index(settings)
     if settings.device.partition(":")[0] not in ("auto", platform):
         raise StartError(
             f"This vLLM runs on {platform}, not on --device {settings.device}. "
@@ -95,10 +114,7 @@ def _gpus(settings: ModelSettings) -> int | None:
     if spans_machines or not current_platform.is_cuda_alike():
         return None
     count: int = current_platform.device_count()
-    index = gpu_index(settings)
-    if index is not None and index >= count:
-        raise StartError(f"There is no device {settings.device}: this worker sees {count} GPUs, counted from 0.")
-    return count if index is None else 1
+    return count if gpu_index(settings) is None else 1
 
 
 def engine_config(settings: ModelSettings, source: Source, draft: Source | None) -> Any:

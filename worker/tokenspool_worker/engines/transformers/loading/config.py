@@ -13,6 +13,7 @@ from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.files import in_mistral_format, read_json_object
 from tokenspool_worker.checkpoints.sources import Source
+from tokenspool_worker.engines.transformers.loading.hub_kernels import avoid_hub_kernels
 from tokenspool_worker.engines.transformers.loading.options import LoadOptions, LoadPlan, require_packages
 from tokenspool_worker.engines.transformers.loading.packed import CONFIG_KEY, CONSTRUCTOR_OPTIONS, read_packing
 
@@ -67,6 +68,8 @@ def read_config(source: Source, settings: ModelSettings, plan: LoadPlan) -> PreT
             setattr(config, name, value)
         if plan.options.rope_scaling or plan.options.rope_theta:
             _scale_rope(config.get_text_config(), plan.options, source)
+        if not settings.trust_remote_code:
+            avoid_hub_kernels(config, source)
     return config
 
 

@@ -13,6 +13,7 @@ from tokenspool_shared.errors import StartError
 from tokenspool_shared.installation import install_command
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.support.devices import require_gpu, resolve_device
+from tokenspool_worker.engines.transformers.loading.hub_kernels import check_experts
 
 LEVELS = {"bitsandbytes": (8, 4), "quanto": (8, 4, 2), "hqq": (8, 4, 3, 2, 1)}
 # A method's or a checkpoint format's modules, and our extra that installs them.
@@ -155,6 +156,8 @@ def plan_load(settings: ModelSettings) -> LoadPlan:
         raise StartError(
             "The engine option use_kernels runs kernels from the Hub. Allow that with --trust-remote-code."
         )
+    if not settings.trust_remote_code:
+        check_experts(options.experts_implementation)
     if quantization:
         if quantization.method == "hqq" and options.device_map is not None:
             raise StartError("HQQ runs on one device. Drop the engine option device_map, or quantise another way.")
