@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.fleet import ADMIN_KEY
 from tests.support.stack import SMALL_MODEL, TOOL_MODEL, Stack
 
 
@@ -36,7 +37,7 @@ def tool_model(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("tool_model")) as stack:
         worker = stack.worker(TOOL_MODEL, engine="transformers", context=4096, kv_cache_mb=512, wait=False)
         # llm-comply objects to the repeated `sequence_number` of a keep-alive, which a busy machine would bring about.
-        api = stack.api(keep_alive=300, header_wait=300)
+        api = stack.api(keep_alive=300, header_wait=300, key=ADMIN_KEY, env={"TOKENSPOOL_ADMIN_KEY": ADMIN_KEY})
         worker.wait_ready()
         api.http.patch(f"/admin/models/{TOOL_MODEL}/config", json={"defaults": {"temperature": 0}}).raise_for_status()
         yield api

@@ -10,6 +10,7 @@ from collections.abc import Set
 API_FEATURES = frozenset(
     {
         "anthropic_messages",
+        "tool_types",
     }
 )
 # Every worker of the job's model must know these, since the job may start or continue on any of them.

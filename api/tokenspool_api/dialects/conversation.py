@@ -1,19 +1,19 @@
 """What the bodies of conversations share: a message's content, tools, and the variables of the chat template."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
-from tokenspool_api.dialects.formats import ANY_OBJECT, Schema, check_enforceable
+from tokenspool_api.dialects.formats import ANY_OBJECT, check_enforceable
 from tokenspool_api.dialects.sampling import REFUSED_IN_SAMPLING, SamplingBody
-from tokenspool_api.http.bodies import Body, Items, Unsupported, later_field, unsupported
+from tokenspool_api.dialects.tools import Function, ToolChoice, ToolSpec, functions_of, tool_fields
+from tokenspool_api.http.bodies import Body, Items, Unsupported, later_field
 from tokenspool_api.http.errors import missing
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import GenerateRequest, Grammar, Message, Tool
 from tokenspool_shared.settings.limits import LimitSettings
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 REFUSED_IN_CONVERSATION: Unsupported = {
     **REFUSED_IN_SAMPLING,
@@ -28,7 +28,7 @@ REFUSED_IN_CONVERSATION: Unsupported = {
     "tool_prompt": (),
 }
 
-_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
+_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
 class Part(Body):
@@ -65,58 +65,6 @@ def required(value: str | None, param: str) -> str:
     return value
 
 
-class Function(Body):
-    path = "tools[]."
-    refused = {
-        "allowed_callers": (["direct"], ["direct", "programmatic"], ["programmatic", "direct"]),
-        "async": (False,),
-        "defer_loading": (False,),
-        "output_schema": (),
-    }
-
-    name: Name
-    description: str | None = None
-    parameters: Schema | None = Field(None, validation_alias=AliasChoices("parameters", "arguments"))
-    strict: bool = Field(False, description="Enforce `parameters` under `auto` too. A forced call always follows them.")
-
-
-class ToolSpec(Body):
-    """Chat nests the function, and Responses lays its fields out here."""
-
-    type: str = "function"
-    function: Function | None = None
-
-    @classmethod
-    def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if "strict" in fields and isinstance(fields.get("function"), dict):
-            return fields | {"function": {"strict": fields["strict"]} | fields["function"]}
-        return {"function": fields} | fields if "name" in fields else fields
-
-    def checked(self, param: str) -> Function:
-        if self.type != "function":
-            raise unsupported(param, f"Its type is {self.type[:80]!r}, and only `function` tools are served.")
-        if self.function is None:
-            raise missing(f"{param}.function")
-        return self.function
-
-
-class ToolChoice(ToolSpec):
-    """One named function, or with the type `allowed_tools` some of them."""
-
-    mode: Literal["auto", "required"] = "auto"
-    tools: Items[ToolSpec] | None = None
-
-    @classmethod
-    def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        nested = fields.get("allowed_tools")
-        return super().normalize(fields | nested if isinstance(nested, dict) else fields)
-
-    def names(self) -> list[str]:
-        if self.type != "allowed_tools":
-            return [self.checked("tool_choice").name]
-        return [tool.checked("tool_choice").name for tool in self.tools or ()]
-
-
 class PromptCacheOptions(Body):
     """Prefix caching is automatic, so the other options are hints."""
 
@@ -134,7 +82,11 @@ class ConversationBody(SamplingBody):
     prompt_cache_options: PromptCacheOptions | None = None
 
     def functions_offered(self) -> list[Function]:
-        return [tool.checked(f"tools[{index}]") for index, tool in enumerate(self.tools or ())]
+        return functions_of(self.tools or (), self.tool_choice)
+
+    def tools_allowed(self) -> str | ToolChoice:
+        """`tool_choice`, with the names that `functions_offered` has."""
+        return self.tool_choice
 
     async def conversation(
         self,
@@ -153,7 +105,7 @@ class ConversationBody(SamplingBody):
             template_kwargs=thinking | (self.chat_template_kwargs or {}),
             parallel_tool_calls=self.parallel_tool_calls,
             continue_final_message=self.continue_final_message,
-            **self._tool_fields(),
+            **tool_fields(self.functions_offered(), self.tools_allowed()),
         )
         for tool in request.tools:
             if tool.parameters and _is_enforced(tool, request):
@@ -162,29 +114,6 @@ class ConversationBody(SamplingBody):
                     raise Refusal("invalid_grammar", message, param="tools")
                 await check_enforceable(Grammar(json_schema=ANY_OBJECT | tool.parameters), "tools")
         return request
-
-    def _tool_fields(self) -> dict[str, Any]:
-        tools: dict[str, Tool] = {}
-        for function in self.functions_offered():
-            if function.name in tools:
-                message = f"`tools` has two functions named {function.name!r}. Rename one."
-                raise Refusal("invalid_value", message, param="tools")
-            tools[function.name] = Tool(
-                name=function.name,
-                description=function.description,
-                parameters=function.parameters,
-                strict=function.strict,
-            )
-        choice = self.tool_choice
-        if isinstance(choice, str):
-            return {"tools": list(tools.values()), "tool_choice": choice}
-        names = dict.fromkeys(choice.names())
-        if choice.type == "function":
-            return {"tools": list(tools.values()), "tool_choice": "required", "forced_tool": next(iter(names))}
-        for name in names.keys() - tools.keys():
-            message = f"`tool_choice` allows the tool {name!r}, which `tools` does not have. Add it there."
-            raise Refusal("invalid_value", message, param="tool_choice")
-        return {"tools": [tools[name] for name in names], "tool_choice": choice.mode}
 
 
 def _is_enforced(tool: Tool, request: GenerateRequest) -> bool:

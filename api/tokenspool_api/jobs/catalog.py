@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from tokenspool_shared.errors import Refusal
-from tokenspool_shared.models import Alias
+from tokenspool_shared.models import Alias, ModelConfig
 from tokenspool_shared.requests import Kind, wrong_kind
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.fleet.store import FleetStore, KnownModel
 
 _FRESH_S = 0.5
+_NO_CONFIG = ModelConfig()
 
 
 class Catalog:
@@ -27,13 +28,16 @@ class Catalog:
         self._settings = settings
         self._models: dict[str, KnownModel] = {}
         self.aliases: Mapping[str, Alias] = {}
+        self._configs: Mapping[str, ModelConfig] = {}
         self._read_at = float("-inf")
 
     async def models(self) -> list[KnownModel]:
         """Every known model, read now. `aliases` is read with it."""
         began = time.monotonic()
         models, aliases = await self._fleet.models(self._settings.models), await self._fleet.aliases.all()
+        configs = await self._fleet.configs.all()
         if began >= self._read_at:
+            self._configs = configs
             self._models, self.aliases, self._read_at = {model.name: model for model in models}, aliases, began
         return models
 
@@ -46,6 +50,10 @@ class Catalog:
             message = f"{name!r} is an alias. Name one of its models: {', '.join(alias.models)}."
             raise Refusal("model_not_found", message, param="model", status=404)
         raise self.not_found(name)
+
+    def config(self, model: str) -> ModelConfig:
+        """What was stored for a model when it was last resolved."""
+        return self._configs.get(model, _NO_CONFIG)
 
     async def settle(self) -> None:
         """Wait until a change that was just stored holds in every API process."""

@@ -12,7 +12,7 @@ from tokenspool_api.http.bodies import Body, validate
 from tokenspool_api.http.errors import ErrorShape
 from tokenspool_shared.errors import Problem, Refusal
 from tokenspool_shared.jobs import Delivery, Job, JobError
-from tokenspool_shared.requests import JobRequest, Priority
+from tokenspool_shared.requests import JobRequest, Priority, Sampling
 from tokenspool_shared.settings.limits import LimitSettings
 from tokenspool_shared.store.jobs.records import JobRecord
 from tokenspool_shared.store.jobs.store import JobStore
@@ -45,6 +45,10 @@ class JobBody(Body):
     @abstractmethod
     async def to_request(self, limits: LimitSettings) -> JobRequest:
         """Translate, or raise `Refusal`."""
+
+    def with_defaults(self, defaults: Sampling) -> Self:
+        """This body with its model's stored defaults filled in, for `options` that repeat the values in force."""
+        return self
 
     def options(self) -> dict[str, Any]:
         """What rendering the result depends on, to be stored with the job."""

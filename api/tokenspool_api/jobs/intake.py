@@ -90,13 +90,12 @@ class Intake:
             idempotency = _digest(f"{caller.owner}\0{idempotency_key}".encode())
             canonical = orjson.dumps(body.model_dump(mode="json"), option=orjson.OPT_SORT_KEYS)
             digest = _digest(body.dialect.encode() + canonical)
+        options = body.with_defaults(self._catalog.config(model).defaults).options()
         return Submission(
             model=model,
             owner=caller.owner,
             request=request,
-            envelope=Envelope(
-                dialect=body.dialect, options=body.options(), metadata=body.metadata, webhook=body.webhook
-            ),
+            envelope=Envelope(dialect=body.dialect, options=options, metadata=body.metadata, webhook=body.webhook),
             ttl=settings.job_ttl,
             priority=_priority(body.priority, caller),
             timeout=body.timeout,

@@ -168,6 +168,7 @@ def models_router(fleet: FleetStore, catalog: Catalog, relay: Relay, settings: A
         if change.load:
             await reloads.check_idle(model)
         config = await fleet.configs.update(model, change.applied_to)
+        await catalog.settle()
         logger.info("Config changed", extra={"model": model, "fields": [*change.defaults, *change.load]})
         return await config_view(model, config)
 
@@ -177,6 +178,7 @@ def models_router(fleet: FleetStore, catalog: Catalog, relay: Relay, settings: A
         await catalog.model(model)
         await reloads.check_idle(model)
         await fleet.configs.put(model, None)
+        await catalog.settle()
         logger.info("Config reset", extra={"model": model})
         return await config_view(model, None)
 

@@ -12,13 +12,13 @@ from openai.types.responses import FunctionToolParam, ResponseTextConfigParam
 from openai.types.responses import response_create_params as response
 
 from tokenspool_api.dialects.anthropic.body import MessageBody
-from tokenspool_api.dialects.conversation import Function
 from tokenspool_api.dialects.openai.chat import ChatBody
 from tokenspool_api.dialects.openai.completions import CompletionBody
 from tokenspool_api.dialects.openai.embeddings import EmbeddingBody
 from tokenspool_api.dialects.responses.body import ReasoningOptions, ResponseBody, TextOptions
 from tokenspool_api.dialects.sampling import StreamOptions
 from tokenspool_api.dialects.tgi.body import TgiParameters
+from tokenspool_api.dialects.tools import Function
 
 MANUAL = (Path(__file__).parents[3] / "docs/api.md").read_text()
 WITHOUT_EFFECT = MANUAL.partition("### Accepted without effect")[2].partition("\n## ")[0]

@@ -22,6 +22,10 @@ def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
 
 
+def custom(**format):
+    return {"type": "custom", "name": "a", "format": format}
+
+
 def tool(**function):
     return {"type": "function", "function": function}
 
@@ -66,7 +70,9 @@ AT_THE_DOOR = [
     (CHAT, {"guided_regex": "a", "response_format": {"type": "json_object"}}, INVALID, "response_format"),
     (CHAT, {"guided_regex": "a", "ignore_eos": True}, UNSUPPORTED, "ignore_eos"),
     (CHAT, {"guided_regex": "a", "tools": [WEATHER_TOOL]}, UNSUPPORTED, "tools"),
-    (CHAT, {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, UNSUPPORTED, "tools[0]"),
+    (CHAT, {"tools": [{"type": "custom"}]}, MISSING, "tools[0].custom"),
+    (CHAT, {"tools": [WEATHER_TOOL | {"type": "funtcion"}]}, UNSUPPORTED, "tools[0]"),
+    (CHAT, {"tools": [{"type": "namespace", "name": "a"}]}, UNSUPPORTED, "tools[0]"),
     (CHAT, {"tools": [{"type": "function"}]}, MISSING, "tools[0].function"),
     (CHAT, {"tools": [tool()]}, MISSING, "tools[0].function.name"),
     (CHAT, {"tools": [WEATHER_TOOL, WEATHER_TOOL]}, INVALID, "tools"),
@@ -110,13 +116,15 @@ ON_THE_ROUTE = [
     (RESPONSE, {"input": user([{"type": "input_image"}])}, CONTENT, "input[0].content[0]"),
     (RESPONSE, {"input": [{"type": "computer_call"}]}, CONTENT, "input[0]"),
     (RESPONSE, {"input": [{"type": "function_call_output", "output": "x"}]}, MISSING, "input[0].call_id"),
-    (RESPONSE, {"tools": [{"type": "web_search"}]}, UNSUPPORTED, "tools[0]"),
+    (RESPONSE, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, UNSUPPORTED, "tool_choice"),
+    (RESPONSE, {"tools": [{"type": "namespace"}]}, MISSING, "tools[0].name"),
+    (RESPONSE, {"tools": [custom(type="grammar", syntax="lark")]}, MISSING, "tools[].format.definition"),
+    (RESPONSE, {"tools": [custom(type="grammar", syntax="regex", definition="(")]}, GRAMMAR, "tools"),
+    (RESPONSE, {"input": [{"type": "custom_tool_call", "call_id": "a", "name": "a"}]}, MISSING, "input[0].input"),
     (RESPONSE, {"tools": [{"type": "function", "name": "a", "parameters": UNIQUE, "strict": True}]}, GRAMMAR, "tools"),
     (RESPONSE, {"tool_choice": {"type": "file_search"}}, UNSUPPORTED, "tool_choice"),
     (RESPONSE, {"tools": [{"name": "a", "allowed_callers": ["programmatic"]}]}, UNSUPPORTED, "tools[].allowed_callers"),
-    (RESPONSE, {"image": {"context_compression": "enabled"}}, UNSUPPORTED, "image"),
     (RESPONSE, {"conversation": "conv_1"}, UNSUPPORTED, "conversation"),
-    (RESPONSE, {"reasoning": {"summary": "concise"}}, UNSUPPORTED, "reasoning.summary"),
     (RESPONSE, {"text": {"format": {"type": "json_schema", "name": "x", "schema": UNIQUE}}}, GRAMMAR, "text.format"),
 ]
 

@@ -5,9 +5,10 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field, field_validator
 
 from tokenspool_api.dialects.anthropic.blocks import Blocks, Turn, as_messages, tool_changes
-from tokenspool_api.dialects.conversation import REFUSED_IN_CONVERSATION, ConversationBody, Effort, Function, Name
+from tokenspool_api.dialects.conversation import REFUSED_IN_CONVERSATION, ConversationBody, Effort
 from tokenspool_api.dialects.formats import Format, Schema
 from tokenspool_api.dialects.sampling import StopStrings
+from tokenspool_api.dialects.tools import Function, Name
 from tokenspool_api.http.bodies import Body, Items, Unsupported, unsupported
 from tokenspool_api.http.errors import missing
 from tokenspool_shared.requests import GenerateRequest, Grammar, Message

@@ -1,5 +1,6 @@
 """OpenAI's chat completions: the body, the reply whole and streamed, and the route."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any, Literal
 
@@ -12,12 +13,12 @@ from tokenspool_api.dialects.conversation import (
     Content,
     ConversationBody,
     Effort,
-    Name,
     text_of,
 )
 from tokenspool_api.dialects.openai.chunks import ChunkStream, finish_reason
 from tokenspool_api.dialects.replies import choices_of, heading, logprobs_of, render_logprobs, usage_and_timings
 from tokenspool_api.dialects.sampling import Alternatives, Count
+from tokenspool_api.dialects.tools import CustomInput, Name, custom_arguments
 from tokenspool_api.http.bodies import Body, Items, Unsupported
 from tokenspool_api.http.errors import missing
 from tokenspool_api.http.openapi import documented_body
@@ -54,8 +55,15 @@ class FunctionCall(Body):
 
 class ChatToolCall(Body):
     id: str | None = None
-    type: Literal["function"] = "function"
+    type: Literal["function", "custom"] = "function"
     function: FunctionCall
+
+    @classmethod
+    def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        custom = fields.get("custom")
+        if isinstance(custom, dict) and isinstance(custom.get("input"), str):
+            return fields | {"function": {"name": custom.get("name"), "arguments": custom_arguments(custom["input"])}}
+        return fields
 
 
 class ChatMessage(Body):
@@ -122,7 +130,13 @@ class ChatBody(ConversationBody):
         return await self.conversation(limits, messages, max_tokens, logprobs, self.reasoning_effort)
 
     def options(self) -> dict[str, Any]:
-        return {"functions": True} if self.functions else {}
+        if self.functions:
+            return {"functions": True}
+        custom = [tool.custom.name for tool in self.tools or () if tool.type == "custom" and tool.custom]
+        return {"custom": custom} if custom else {}
+
+    def needs(self) -> frozenset[str]:
+        return super().needs() | ({"tool_types"} if "custom" in self.options() else set())
 
 
 def _reasoning(text: str | None) -> Json:
@@ -141,11 +155,15 @@ def _reason(reason: str, functions: bool) -> str:
     return "function_call" if functions and reason == "tool_calls" else finish_reason(reason)
 
 
-def _choice(choice: Choice, functions: bool) -> Json:
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in choice.tool_calls
-    ]
+def _call(call: ToolCall, custom: Collection[str]) -> Json:
+    if call.name in custom:
+        return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": CustomInput.of(call.arguments)}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _choice(choice: Choice, options: Json) -> Json:
+    functions = "functions" in options
+    calls = [_call(call, options.get("custom", ())) for call in choice.tool_calls]
     message = {"role": "assistant", "content": choice.text or (None if calls else ""), "refusal": None}
     logprobs = None if choice.logprobs is None else {"content": render_logprobs(logprobs_of(choice)), "refusal": None}
     return {
@@ -157,8 +175,39 @@ def _choice(choice: Choice, functions: bool) -> Json:
 
 
 def render(record: JobRecord) -> Json:
-    choices = [_choice(choice, "functions" in record.envelope.options) for choice in choices_of(record)]
+    choices = [_choice(choice, record.envelope.options) for choice in choices_of(record)]
     return heading(record, "chat.completion") | {"choices": choices} | usage_and_timings(record)
+
+
+class _CustomCalls:
+    """Rewrites the deltas of one choice's calls of custom tools."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+        # The custom call that is being written, with its index.
+        self._open: tuple[int, CustomInput] | None = None
+
+    def rewrite(self, event: Json) -> list[Json]:
+        deltas = []
+        for call in event.get("tool_calls", ()):
+            index, function = call["index"], call["function"]
+            if "id" in call:
+                deltas += self._close()
+                if function["name"] in self._names:
+                    self._open = index, CustomInput()
+                    custom = {"name": function["name"], "input": self._open[1].feed(function["arguments"])}
+                    deltas.append({"index": index, "id": call["id"], "type": "custom", "custom": custom})
+                    continue
+            deltas += self._input(index, self._open[1].feed(function["arguments"])) if self._open else [call]
+        return deltas + self._close() if "finish_reason" in event else deltas
+
+    def _close(self) -> list[Json]:
+        was, self._open = self._open, None
+        return self._input(was[0], was[1].finish()) if was else []
+
+    @staticmethod
+    def _input(index: int, text: str) -> list[Json]:
+        return [{"index": index, "custom": {"input": text}}] if text else []
 
 
 class ChatStream(ChunkStream):
@@ -166,6 +215,7 @@ class ChatStream(ChunkStream):
         super().__init__(record, "chat.completion.chunk", body.n, body.stream_options)
         self._n = body.n
         self._functions = bool(body.functions)
+        self._calls = [_CustomCalls(record.envelope.options.get("custom", ())) for _ in range(body.n)]
 
     def opening(self) -> bytes:
         return b"".join(self._chunk(index, {"delta": {"role": "assistant", "content": ""}}) for index in range(self._n))
@@ -179,7 +229,8 @@ class ChatStream(ChunkStream):
         if len(event) == 2:
             return frame(_TEXT_CHUNK % (self._start, event["index"], orjson.dumps(text))) if text else b""
         delta = {"content": text} if text else {}
-        delta |= _reasoning(event.get("reasoning")) | _calls(event.get("tool_calls"), self._functions)
+        calls = self._calls[event["index"]].rewrite(event)
+        delta |= _reasoning(event.get("reasoning")) | _calls(calls, self._functions)
         logprobs = render_logprobs(event.get("logprobs", ()))
         if not delta and not logprobs:
             return b""

@@ -1,10 +1,9 @@
 """A job as a response, in whatever state it is: whole, and as a stream."""
 
-from collections.abc import Callable
-
 import orjson
 
-from tokenspool_api.dialects.replies import cached_tokens, choices_of, render_logprobs
+from tokenspool_api.dialects.replies import cached_tokens, choices_of
+from tokenspool_api.dialects.responses.items import OutputItems, id_of
 from tokenspool_api.http.errors import error_detail
 from tokenspool_api.http.sse import frame
 from tokenspool_api.jobs.dialect import Json
@@ -15,23 +14,18 @@ from tokenspool_shared.store.jobs.store import JobStore
 
 DIALECT_NAME = "response"
 
-# Gets an event's type and fields, and must use them at once, since items go on changing.
-Emit = Callable[[str, Json], None]
-
-# For each type of item: the prefix of its id, and the name of the events that carry its text.
-_KINDS = {
-    "reasoning": ("rs", "response.reasoning_text"),
-    "message": ("msg", "response.output_text"),
-    "function_call": ("fc", "response.function_call_arguments"),
-}
 _STATUSES = {"running": "in_progress", "expired": "failed"}
+_TIERS = {"high": "priority", "normal": "default", "batch": "flex"}
+# A response that the first release stored has no values for these.
+_UNRECORDED = dict.fromkeys(
+    ("presence_penalty", "frequency_penalty", "max_tool_calls", "safety_identifier", "prompt_cache_key")
+)
 # These end one stream, while its job may go on.
 _STREAM_FAULTS = ("server_stopping", "stream_diverged")
 
 
-def id_of(record: JobRecord, prefix: str = "resp") -> str:
-    """A response is a job under another id. Some clients know a response or an item by its prefix."""
-    return f"{prefix}_{record.id.removeprefix('job_')}"
+def _is_stored(record: JobRecord) -> bool:
+    return bool(record.envelope.options["store"] or record.envelope.options["background"])
 
 
 def response_not_found(response_id: str, param: str | None = None) -> Refusal:
@@ -42,115 +36,9 @@ def response_not_found(response_id: str, param: str | None = None) -> Refusal:
 async def read_response(jobs: JobStore, some_id: str, owner: str | None, param: str | None = None) -> JobRecord:
     """A stored response, by the id of the response, of its job or of one of its items."""
     record = await jobs.read(f"job_{some_id.partition('_')[2].partition('_')[0][:80]}", owner)
-    if record is None or record.deleted or record.envelope.dialect != DIALECT_NAME:
-        raise response_not_found(some_id, param)
-    if not (record.envelope.options["store"] or record.envelope.options["background"]):
+    if record is None or record.deleted or record.envelope.dialect != DIALECT_NAME or not _is_stored(record):
         raise response_not_found(some_id, param)
     return record
-
-
-class OutputItems:
-    """Turns token events into a response's output items, and emits the stream events that describe them.
-
-    One item is open at a time. The same token events always give the same stream events, so a reader can resume.
-    """
-
-    def __init__(self, record: JobRecord, emit: Emit = lambda kind, fields: None) -> None:
-        self.items: list[Json] = []
-        self._record = record
-        self._emit = emit
-        self._open: str | None = None
-        self._place: Json = {}
-        self._pieces: list[str] = []
-        self._logprobs: list[Json] = []
-        # Those of tokens that have given no text of the answer yet.
-        self._early_logprobs: list[Json] = []
-
-    def take(self, event: Json) -> None:
-        if "logprobs" in event:
-            self._early_logprobs += render_logprobs(event["logprobs"])
-        if "reasoning" in event:
-            if self._open != "reasoning":
-                self._begin("reasoning", {"summary": [], "content": []})
-            self._add(event["reasoning"])
-        text, start, offsets = event["text"], 0, iter(event.get("call_offsets", ()))
-        for call in event.get("tool_calls", ()):
-            if "id" in call:
-                offset = next(offsets, len(text))
-                self._add_text(text[start:offset])
-                start = offset
-                self._begin("function_call", {"call_id": call["id"], "name": call["function"]["name"], "arguments": ""})
-            if call["function"]["arguments"]:
-                self._add(call["function"]["arguments"])
-        self._add_text(text[start:])
-
-    def take_whole(self, choice: Choice) -> None:
-        """Stands for the events of a finished choice."""
-        event = choice.model_dump(exclude_none=True)
-        self.take(event | {"tool_calls": [{"id": call["id"], "function": call} for call in event["tool_calls"]]})
-
-    def so_far(self) -> list[Json]:
-        """The items as a reader of the events has them, the open one with its text up to now."""
-        if self._open is None:
-            return self.items
-        text = "".join(self._pieces)
-        body: Json = {"arguments": text} if self._open == "function_call" else {"content": [self._part(text)]}
-        return [*self.items[:-1], self.items[-1] | body]
-
-    def finish(self, status: str) -> list[Json]:
-        """An answer with nothing in it is an empty message."""
-        if status == "completed" and self._open in (None, "reasoning"):
-            self._begin("message", {"role": "assistant", "content": []})
-        self._end(status)
-        return self.items
-
-    def _add_text(self, text: str) -> None:
-        if text:
-            if self._open != "message":
-                self._begin("message", {"role": "assistant", "content": []})
-            self._add(text)
-
-    def _begin(self, kind: str, fields: Json) -> None:
-        self._end("completed")
-        index = len(self.items)
-        item = {"id": f"{id_of(self._record, _KINDS[kind][0])}_{index}", "type": kind, "status": "in_progress"} | fields
-        self.items.append(item)
-        self._open, self._pieces, self._logprobs = kind, [], []
-        self._place = {"item_id": item["id"], "output_index": index}
-        self._emit("response.output_item.added", {"output_index": index, "item": item})
-        if kind != "function_call":
-            self._place["content_index"] = 0
-            self._emit("response.content_part.added", self._place | {"part": self._part("")})
-
-    def _add(self, text: str) -> None:
-        assert self._open
-        fields = self._place | {"delta": text}
-        if self._open == "message":
-            fields["logprobs"] = self._early_logprobs
-            self._logprobs += self._early_logprobs
-            self._early_logprobs = []
-        self._pieces.append(text)
-        self._emit(_KINDS[self._open][1] + ".delta", fields)
-
-    def _part(self, text: str) -> Json:
-        if self._open == "reasoning":
-            return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
-
-    def _end(self, status: str) -> None:
-        if self._open is None:
-            return
-        item, text, done = self.items[-1], "".join(self._pieces), _KINDS[self._open][1] + ".done"
-        item["status"] = status
-        if self._open == "function_call":
-            item["arguments"] = text
-            self._emit(done, self._place | {"name": item["name"], "arguments": text})
-        else:
-            item["content"] = [self._part(text)]
-            self._emit(done, self._place | {"text": text, "logprobs": self._logprobs})
-            self._emit("response.content_part.done", self._place | {"part": item["content"][0]})
-        self._emit("response.output_item.done", {"output_index": len(self.items) - 1, "item": item})
-        self._open = None
 
 
 def _choice(record: JobRecord) -> Choice | None:
@@ -192,11 +80,15 @@ def error_of(problem: Problem) -> Json:
 
 def outline(record: JobRecord, status: str) -> Json:
     """The response before it has any output."""
-    return record.envelope.options | {
+    return {
+        **_UNRECORDED,
+        **record.envelope.options,
         "id": id_of(record),
         "object": "response",
         "created_at": int(record.created_at),
+        "completed_at": None,
         "model": record.model,
+        "service_tier": _TIERS[record.priority],
         "status": status,
         "metadata": record.envelope.metadata,
         "output": [],
@@ -264,7 +156,11 @@ class ResponseStream:
     def keep_alive(self) -> bytes:
         """A client may replace its whole state with this response, so it has the output so far."""
         response = outline(self._record, "in_progress") | {"output": self._output.so_far()}
-        return self._unnumbered("response.in_progress", {"response": response})
+        if _is_stored(self._record):
+            return self._unnumbered("response.in_progress", {"response": response})
+        # Nobody can resume this stream, so its numbers need not follow from the log.
+        self._emit("response.in_progress", {"response": response})
+        return self._flush()
 
     def closing(self, record: JobRecord) -> bytes:
         if not self._output.items:

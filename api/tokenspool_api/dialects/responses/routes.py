@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 
 from tokenspool_api.dialects.responses.body import LOGPROBS, ResponseBody
+from tokenspool_api.dialects.responses.items import id_of
 from tokenspool_api.dialects.responses.reply import (
     ResponseStream,
-    id_of,
     read_output,
     read_response,
     render,
@@ -52,17 +52,20 @@ def _router(runner: JobRunner) -> APIRouter:
             return await reply(await runner.submit(request, body))
         return await runner.answer(request, body)
 
+    @router.post("/v1/responses/input_tokens", openapi_extra=documented_body(ResponseBody, examples=_EXAMPLES))
+    async def count_input_tokens(request: Request) -> dict[str, Any]:
+        """The `input_tokens` that a response to this body would have. It makes no job."""
+        tokens = await runner.tokenize(request, await runner.read_body(request, ResponseBody))
+        return {"object": "response.input_tokens", "input_tokens": len(tokens.token_ids)}
+
     @router.get("/v1/responses/{response_id}", openapi_extra=STREAMS)
     async def get_response(
         request: Request,
         response_id: str,
         stream: bool = False,
         starting_after: Annotated[int, Query(ge=-1, lt=2**53, description="The last `sequence_number` seen.")] = -1,
-        include_obfuscation: Annotated[bool, Query(include_in_schema=False)] = False,
     ) -> Response:
         """The response as it is now, or with `stream` its events. Leaving that stream cancels nothing."""
-        if include_obfuscation:
-            raise unsupported("include_obfuscation")
         record = await read(request, response_id)
         if LOGPROBS in (*request.query_params.getlist("include"), *request.query_params.getlist("include[]")):
             await check_has_logprobs(record)

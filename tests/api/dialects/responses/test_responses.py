@@ -117,7 +117,7 @@ def test_an_unfinished_response_has_its_reasoning_and_its_calls(client):
         ({"type": "regex", "value": "a"}, {"type": "text"}),
         (
             {"type": "json_schema", "json_schema": {"schema": {"const": 1}}},
-            {"type": "json_schema", "name": "output", "schema": {"const": 1}},
+            {"type": "json_schema", "name": "output", "schema": {"const": 1}, "description": None, "strict": True},
         ),
     ],
 )
@@ -128,10 +128,9 @@ def test_another_routes_form_of_a_format_comes_back_in_this_ones(client, given, 
 def test_retrieve_refuses_what_it_cannot_add(client):
     include = {"include": ["message.output_text.logprobs"]}
     assert client.responses.retrieve(respond(client, say("a"), **include).id, **include).output[0].content[0].logprobs
-    for options in (include, {"include_obfuscation": True}):
-        with pytest.raises(openai.BadRequestError) as caught:
-            client.responses.retrieve(respond(client, say("a")).id, **options)
-        assert [caught.value.param] == list(options)
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.responses.retrieve(respond(client, say("a")).id, **include)
+    assert caught.value.param == "include"
 
 
 def test_a_forced_call_and_its_output_go_round(client):
