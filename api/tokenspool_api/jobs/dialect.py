@@ -54,6 +54,10 @@ class JobBody(Body):
         """What rendering the result depends on, to be stored with the job."""
         return {}
 
+    def is_unstored(self) -> bool:
+        """Whether the client asks that its job is not kept."""
+        return False
+
     def needs(self) -> frozenset[str]:
         """The features that this body needs, beside those that follow from its request's fields."""
         return self.dialect_needs

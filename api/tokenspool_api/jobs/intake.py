@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import orjson
 
@@ -106,9 +107,14 @@ class Intake:
             needs=body.needs() | features_of(request),
         )
 
-    async def submit(self, body: JobBody, caller: Caller, idempotency_key: str | None = None) -> JobRecord:
+    async def submit(
+        self, body: JobBody, caller: Caller, idempotency_key: str | None = None, ttl: float | None = None
+    ) -> JobRecord:
+        """Accept a job. With `ttl`, it is kept for that long after its end, in place of `job_ttl`."""
         settings = self._settings
         submission = await self.prepare(body, caller, idempotency_key)
+        if ttl:
+            submission = replace(submission, ttl=ttl)
         declared = self._catalog.is_declared(submission.model)
         admission = Admission(settings.max_queued_jobs, settings.max_redis_fill, caller.max_queued, declared)
         result, record = await self._jobs.submit(submission, admission)

@@ -1,8 +1,9 @@
 """Runs the job of a route that answers in the same request, and cancels it if the client leaves."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from tokenspool_api.jobs.housekeeping import Housekeeping
 from tokenspool_api.jobs.intake import Intake
 from tokenspool_api.jobs.relay import Relay
 from tokenspool_api.jobs.tokenizers import Tokenizers
-from tokenspool_shared.errors import Problem, ProblemError, Refusal
+from tokenspool_shared.errors import Problem, ProblemError, Refusal, StoreUnavailable
 from tokenspool_shared.requests import GenerateRequest
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.store.jobs.records import JobRecord
@@ -53,8 +54,8 @@ class JobRunner:
         """`fixed` are fields that the route decides."""
         return validate(kind, await read_json(request, self.settings) | fixed)
 
-    async def submit(self, request: Request, body: JobBody) -> JobRecord:
-        record = await self.intake.submit(body, caller_of(request), request.headers.get("idempotency-key"))
+    async def submit(self, request: Request, body: JobBody, ttl: float | None = None) -> JobRecord:
+        record = await self.intake.submit(body, caller_of(request), request.headers.get("idempotency-key"), ttl)
         request.scope["tokenspool.job_id"] = record.id
         return record
 
@@ -68,8 +69,9 @@ class JobRunner:
     async def answer(
         self, request: Request, body: JobBody, render: Callable[[JobRecord], Any] | None = None
     ) -> Response:
-        job_id = (await self.submit(request, body)).id
-        with self._cancelled_if_abandoned(job_id, body.background):
+        ttl = self._unstored_ttl(body)
+        job_id = (await self.submit(request, body, ttl)).id
+        with self._kept_until_delivered(job_id, ttl), self._cancelled_if_abandoned(job_id, body.background):
             async with while_connected(request.receive):
                 record = await self.relay.wait(job_id)
         assert record is not None
@@ -78,9 +80,17 @@ class JobRunner:
     async def answer_streamed(
         self, request: Request, body: JobBody, translator: Callable[[JobRecord], Translator]
     ) -> Response:
-        record = await self.submit(request, body)
+        ttl = self._unstored_ttl(body)
+        record = await self.submit(request, body, ttl)
         chunks = self._chunks(record.id, translator(record), background=body.background)
-        return EventStream(chunks, {"X-Job-Id": record.id})
+
+        async def kept_chunks() -> AsyncGenerator[bytes]:
+            with self._kept_until_delivered(record.id, ttl):
+                async with aclosing(chunks):
+                    async for chunk in chunks:
+                        yield chunk
+
+        return EventStream(kept_chunks() if ttl else chunks, {"X-Job-Id": record.id})
 
     def replay(self, job_id: str, translator: Translator) -> Response:
         """The stream of a job that was accepted earlier. It opens at once, and leaving it cancels nothing."""
@@ -116,6 +126,33 @@ class JobRunner:
             if not opened:
                 raise
             yield translator.failure(error.problem)
+
+    def _unstored_ttl(self, body: JobBody) -> float | None:
+        """The short life of a job whose only reader is this request. The job holds it, so no process must survive."""
+        ttl = self.settings.unstored_ttl
+        if ttl and body.is_unstored() and not (body.background or body.webhook):
+            return min(ttl, self.settings.job_ttl)
+        return None
+
+    @contextmanager
+    def _kept_until_delivered(self, job_id: str, ttl: float | None) -> Iterator[None]:
+        """A short time to live counts from the end of this block, since a slow reader may be far behind its job."""
+        if ttl is None:
+            yield
+            return
+
+        async def renew() -> None:
+            while True:
+                await asyncio.sleep(ttl / 3)
+                with suppress(StoreUnavailable):
+                    await self.jobs.renew_ttl(job_id)
+
+        renewals = asyncio.create_task(renew())
+        try:
+            yield
+        finally:
+            renewals.cancel()
+            self.housekeeping.start_task("renew", lambda: self.jobs.renew_ttl(job_id))
 
     @contextmanager
     def _cancelled_if_abandoned(self, job_id: str, background: bool) -> Iterator[None]:

@@ -18,3 +18,6 @@ class LimitSettings(Settings):
         0.8, gt=0, le=1, description="The share of Redis's memory past which jobs are refused."
     )
     job_ttl: float = Field(24 * 3600, ge=1, description="Seconds that a finished job is kept.")
+    unstored_ttl: float | None = Field(
+        None, ge=1, description="Erase a synchronous job with `store: false` this many seconds after its delivery."
+    )

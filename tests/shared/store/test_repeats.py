@@ -63,6 +63,7 @@ def use_jobs(store, worker):
     worker.claims.write([write_of(claim, 0, "ab")])
     assert worker.claims.restart(claim)
     worker.claims.write([write_of(claim, 0, "cd", Generated(choices=[], seed=1))])
+    store.run(store.jobs.renew_ttl("job"))
     assert store.read("job").text == "cd"
     assert len(store.run(store.jobs.read_log("job", 0)).entries) == 3
     assert store.run(store.jobs.newest(None, ["completed"], None, None, 5)) == ["job"]

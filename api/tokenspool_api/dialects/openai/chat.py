@@ -110,6 +110,8 @@ class ChatBody(ConversationBody):
     top_logprobs: Alternatives = 0
     reasoning_effort: Effort | None = Field(None, description="Goes to the chat template; `none` turns thinking off.")
     functions: Items[dict[str, Any]] | None = Field(None, description="The older spelling of `tools`.")
+    # Left out of an Idempotency-Key's digest, as it was when the field was not read.
+    store: bool | None = Field(None, exclude=True, description="False lets the setting `unstored_ttl` erase the job.")
 
     @classmethod
     def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -134,6 +136,9 @@ class ChatBody(ConversationBody):
             return {"functions": True}
         custom = [tool.custom.name for tool in self.tools or () if tool.type == "custom" and tool.custom]
         return {"custom": custom} if custom else {}
+
+    def is_unstored(self) -> bool:
+        return self.store is False
 
     def needs(self) -> frozenset[str]:
         return super().needs() | ({"tool_types"} if "custom" in self.options() else set())

@@ -130,6 +130,9 @@ class ResponseBody(ConversationBody):
         choice = self.tool_choice
         return choice if isinstance(choice, str) else choice.flattened(repeated(self._all_tools()))
 
+    def is_unstored(self) -> bool:
+        return not self.store
+
     def needs(self) -> frozenset[str]:
         own_items = any(tool.type in ("custom", "namespace") for tool in self._all_tools())
         return super().needs() | ({"tool_types"} if own_items else set())

@@ -61,6 +61,15 @@ local function count_usage(job)
   call('HINCRBY', key('usage', job.owner), 'jobs\t' .. job.model, 1)
 end
 
+-- Every key of a finished job expires its `ttl` from now.
+function M.start_ttl(job)
+  local ttl = math.ceil(job.ttl * 1000)
+  for _, name in ipairs(records.keys(job.id)) do call('PEXPIRE', name, ttl) end
+  if job.idempotency then call('PEXPIRE', key('idempotency', job.idempotency), ttl) end
+  if job.batch then return end
+  call('ZADD', key('expiries'), now + job.ttl, job.id .. ' ' .. job.status .. ' ' .. job.owner)
+end
+
 -- `outcome` has `output` or `error`, as JSON.
 function M.finish(job, status, outcome)
   if job.holder then unhold(job) else M.leave_queue(job) end
@@ -72,14 +81,8 @@ function M.finish(job, status, outcome)
   call('HDEL', key('job-data', job.id), 'plan')
   for field, value in pairs(outcome) do call('HSET', key('job-data', job.id), field, value) end
   call('ZREM', key('deadlines'), job.id)
-  local ttl = math.ceil(job.ttl * 1000)
-  for _, name in ipairs(records.keys(job.id)) do call('PEXPIRE', name, ttl) end
-  if job.idempotency then call('PEXPIRE', key('idempotency', job.idempotency), ttl) end
-  if job.batch then
-    call('DEL', key('job-log', job.id))
-  else
-    call('ZADD', key('expiries'), now + job.ttl, job.id .. ' ' .. status .. ' ' .. job.owner)
-  end
+  M.start_ttl(job)
+  if job.batch then call('DEL', key('job-log', job.id)) end
   if job.outbox then
     call('ZADD', key('outbox', job.outbox), now, job.id)
     call('PUBLISH', key('outbox'), job.outbox)

@@ -100,6 +100,12 @@ function M.cancel(args)
   return records.snapshot(records.read(args.id))
 end
 
+-- Starts a finished job's time to live again. An active job has none yet.
+function M.renew_ttl(args)
+  local job = records.read(args.id)
+  if job and not job.deleted and not records.is_active(job) then lifecycle.start_ttl(job) end
+end
+
 -- The ids in a worker's Celery queue, if it is working through them. Sending those again would only lengthen it.
 local awaited = {}
 local function awaited_by(worker, lease)

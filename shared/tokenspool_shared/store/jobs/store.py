@@ -56,6 +56,7 @@ _READ = Script[list[JobRecord]]("jobs.store.read")
 _READ_LOG = Script[LogPage | None]("jobs.store.read_log")
 _LIST = Script[Page[str]]("jobs.store.list")
 _CANCEL = Script[JobRecord | None]("jobs.store.cancel")
+_RENEW_TTL = Script[None]("jobs.store.renew_ttl")
 _SWEEP = Script[bool | None]("jobs.store.sweep")
 
 
@@ -103,6 +104,10 @@ class JobStore:
 
     async def cancel(self, job_id: str, owner: str | None = None, *, erase: bool = False) -> JobRecord | None:
         return await self._database.run(_CANCEL, {"id": job_id, "owner": owner, "erase": erase})
+
+    async def renew_ttl(self, job_id: str) -> None:
+        """Keep a finished job for its whole time to live from now."""
+        await self._database.run(_RENEW_TTL, {"id": job_id})
 
     async def sweep(self, lease: float) -> bool:
         """Requeue expired leases, expire deadlines and tidy the indexes. True where more may be due."""
