@@ -14,17 +14,19 @@ from tokenspool_shared.requests import GenerateRequest, Sampling
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.registry import load_model
 from tokenspool_worker.text.generation import Generation
+from tokenspool_worker.text.learning import learn_chat_format
 from tokenspool_worker.text.plan import plan_job
 
 
 def closed_loop(model, waiting, clients, max_tokens):
+    chat = learn_chat_format(model.tokenizer)
     running, first_tokens, tokens, start = {}, [], 0, time.perf_counter()
     while waiting or running:
         while waiting and len(running) < clients:
             began = time.perf_counter()
             sampling = Sampling(temperature=0, max_tokens=max_tokens)
             request = GenerateRequest(messages=waiting.pop(), seed=0, sampling=sampling)
-            plan = plan_job(request, Sampling(), model.tokenizer, model.info)
+            plan = plan_job(request, Sampling(), chat, model.info)
             generation = Generation("job", request, plan, model.tokenizer, [])
             [sequence] = generation.sequences(1, "")
             model.engine.add(model.engine.prepare(sequence))

@@ -67,6 +67,10 @@ install_project() {
     say "Installing Tokenspool with its '$extra' extra into $venv/. The first time, this takes a few minutes."
     "$venv/bin/python" -m pip install --disable-pip-version-check -c "$constraints" -e ".[$extra]" || return
     if [ "$extra" = vllm ]; then check_vllm || return; fi
+    if [ "$extra" = dev ]; then
+        # The tests read only trl's chat templates, so nothing that it depends on is needed.
+        "$venv/bin/python" -m pip install --disable-pip-version-check -c "$constraints" --no-deps trl || return
+    fi
     inputs "$constraints" >"$venv/.installed-$extra"
 }
 

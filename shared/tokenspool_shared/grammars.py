@@ -27,6 +27,8 @@ def llguidance_grammar(grammar: Grammar) -> str:
     if grammar.json_schema is not None:
         # `x-guidance` could switch enforcement off, so a request's own is replaced.
         return json.dumps({"grammars": [{"json_schema": grammar.json_schema | {"x-guidance": _JSON_LAYOUT}}]})
+    if grammar.lark is not None:
+        return LLMatcher.grammar_from_lark(grammar.lark)
     if grammar.regex is not None:
         return LLMatcher.grammar_from_regex(grammar.regex)
     choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in grammar.choice or ())
@@ -36,7 +38,7 @@ def llguidance_grammar(grammar: Grammar) -> str:
 
 def check_grammar(grammar: Grammar, param: str) -> None:
     """Raise a `Refusal` that names `param` and the keyword at fault, unless the grammar can be enforced."""
-    if sum(field is not None for field in (grammar.json_schema, grammar.regex, grammar.choice)) != 1:
+    if sum(field is not None for field in (grammar.json_schema, grammar.regex, grammar.choice, grammar.lark)) != 1:
         raise _refusal(param, "it must be exactly one of a JSON schema, a regex and a list of choices")
     if grammar.choice == []:
         raise _refusal(param, "the list of choices is empty")

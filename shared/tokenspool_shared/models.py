@@ -14,6 +14,7 @@ Capability = Literal[
     "json_schema",
     "regex",
     "choice",
+    "lark",
     "resume_grammar",
     "resume_penalties",
 ]

@@ -66,6 +66,8 @@ class Grammar(Frozen):
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
     choice: list[str] | None = None
+    # In llguidance's Lark. Only a worker writes one, for a tool call, and only for an engine with that capability.
+    lark: str | None = None
 
 
 class Tool(Frozen):

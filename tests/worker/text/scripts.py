@@ -1,16 +1,22 @@
 """Running the text layer over scripted token ids, with no engine."""
 
+import re
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import get_args
 
 import pytest
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from tests.support.byte_tokenizer import END_ID, VOCAB_SIZE, ByteTokenizer
 from tokenspool_shared.errors import Refusal
+from tokenspool_shared.grammars import check_grammar, llguidance_grammar
 from tokenspool_shared.models import Capability, ModelInfo
 from tokenspool_shared.requests import GenerateRequest, Sampling
 from tokenspool_worker.engines.interface import Logprob, Update
 from tokenspool_worker.text.generation import Generation
+from tokenspool_worker.text.learning import learn_chat_format
 from tokenspool_worker.text.plan import Plan, plan_job
 from tokenspool_worker.text.prompt.templates import ChatTemplate
 
@@ -31,8 +37,25 @@ class PieceTokenizer(ByteTokenizer):
     def __init__(self, special=(), template=None):
         self._pieces = [token.encode() for token in special]
         self._special = {token: VOCAB_SIZE + place for place, token in enumerate(special)}
+        self._added = {}
         self._template = template and ChatTemplate(template)
         self.chat_template = template or self.chat_template
+
+    @cached_property
+    def chat(self):
+        return learn_chat_format(self)
+
+    @cached_property
+    def vocabulary(self):
+        """The bytes and the special tokens, for llguidance."""
+        return LLTokenizer(TokenizerWrapper(_Vocabulary(self, VOCAB_SIZE + len(self._special))))
+
+    def split(self, text):
+        """The special tokens in a text, and what stands between them."""
+        return [part for part in re.split(f"({'|'.join(map(re.escape, self._special)) or '(?!)'})", text) if part]
+
+    def encode(self, text, *, add_special_tokens=False):
+        return self.byte_ids(*self.split(text))
 
     def ids(self, *pieces):
         """One token for each piece."""
@@ -52,11 +75,30 @@ class PieceTokenizer(ByteTokenizer):
         return self._special.get(token) or super().token_id(token)
 
     def render_chat(self, messages, variables):
+        variables = {"bos_token": "<s>", "eos_token": "</s>", **variables}
         return self._template.render(messages, variables) if self._template else super().render_chat(messages, {})
 
     def _add(self, piece):
-        self._pieces.append(piece if isinstance(piece, bytes) else piece.encode())
-        return VOCAB_SIZE + len(self._pieces) - 1
+        if piece not in self._added:
+            self._added[piece] = VOCAB_SIZE + len(self._pieces)
+            self._pieces.append(piece if isinstance(piece, bytes) else piece.encode())
+        return self._added[piece]
+
+
+class _Vocabulary:
+    eos_token_id, bos_token_id = END_ID, None
+
+    def __init__(self, tokenizer, size):
+        self.tokens = list(map(tokenizer.token_bytes, range(size)))
+        self.special_token_ids = list(range(END_ID, size))
+
+    def __call__(self, text):
+        return list(text if isinstance(text, bytes) else text.encode())
+
+
+def matcher_for(grammar, tokenizer=None):
+    check_grammar(grammar, "format")
+    return LLMatcher((tokenizer or PieceTokenizer()).vocabulary, llguidance_grammar(grammar), log_level=0)
 
 
 @dataclass
@@ -90,7 +132,8 @@ def make_job(tokenizer=None, *, defaults=None, info=None, **fields):
         fields.setdefault("messages", HELLO)
     request = GenerateRequest(seed=7, **fields)
     tokenizer = tokenizer or PieceTokenizer()
-    plan = plan_job(request, Sampling(**defaults or {}), tokenizer, INFO.model_copy(update=info))
+    chat = tokenizer.chat if isinstance(tokenizer, PieceTokenizer) else learn_chat_format(tokenizer)
+    plan = plan_job(request, Sampling(**defaults or {}), chat, INFO.model_copy(update=info))
     stored = Plan.model_validate_json(plan.to_json())
     assert stored == plan
     return Job(request, stored, tokenizer)
@@ -136,3 +179,68 @@ def settled(job, token_ids):
         assert resumed == choice
         assert_stream_is_choice(resumed_log, resumed)
     return choice
+
+
+class Model:
+    """Stands in for a model and its engine. It goes on with the first of `texts` that its context and grammar allow.
+
+    Where none is allowed, `chance` picks any token that the grammar allows.
+    """
+
+    def __init__(self, job, *texts, chance=None):
+        self.job = job
+        self.texts = [[*job.tokenizer.encode(text), END_ID] for text in texts]
+        self.chance = chance
+        # What each sequence was given: its context, and whether it had a grammar.
+        self.sequences = []
+
+    def run(self, *, step=1, logged=()):
+        generation, log = self.job.start(logged), list(logged)
+        sequence = next(iter(generation.sequences(1, "")), None)
+        while sequence:
+            self.sequences.append((self.job.tokenizer.decode(sequence.output_ids), bool(sequence.grammar)))
+            tokens = self._tokens(sequence)
+            while not generation.is_finished(sequence.id):
+                block = list(islice(tokens, step))
+                logprobs = None if sequence.logprobs is None else [Logprob(-1.0)] * len(block)
+                update = Update(sequence.id, block, logprobs, finish="stop" if END_ID in block else None)
+                log += filter(None, [generation.feed(update)])
+            sequence = generation.follow_up(sequence.id)
+        return log, generation.output().choices[0]
+
+    def settled(self, every=1):
+        """The choice, shown to be the same in blocks and after a failover at every event, or at every so many."""
+        log, choice = self.run()
+        sequences = list(self.sequences)
+        for cut in range(0, len(log) + 1, every):
+            resumed_log, resumed = self.run(step=1 + cut % 7, logged=log[:cut])
+            assert resumed == choice
+            assert_stream_is_choice(resumed_log, resumed)
+        self.sequences = sequences
+        return choice
+
+    def _tokens(self, sequence):
+        context, matcher = list(sequence.output_ids), None
+        if sequence.grammar:
+            matcher = matcher_for(sequence.grammar, self.job.tokenizer)
+            assert matcher.consume_tokens(context[sequence.grammar_from :]), matcher.get_error()
+        for text in self.texts:
+            rest = text[len(context) :]
+            if text[: len(context)] == context and (not matcher or _may_write(matcher.deep_copy(), rest)):
+                yield from rest
+                return
+        assert self.chance, f"No text goes on from {self.job.tokenizer.decode(context)!r}"
+        while matcher and not matcher.is_accepting():
+            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
+            # Closers are favoured, so that free text ends.
+            closers = [token for token in allowed if token > END_ID or chr(token) in "\"'<]}),"]
+            token = self.chance.choice(closers if closers and self.chance.random() < 0.4 else allowed)
+            assert matcher.consume_token(token)
+            yield token
+        yield END_ID
+
+
+def _may_write(matcher, token_ids):
+    """A call's grammar ends in free text, and is lifted before the special tokens that follow."""
+    matcher.try_consume_tokens(token_ids[:-1])
+    return matcher.is_accepting()

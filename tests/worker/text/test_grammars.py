@@ -1,30 +1,11 @@
-import json
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from jsonschema import validate
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from tests.support.byte_tokenizer import END_ID, VOCAB_SIZE, ByteTokenizer
-from tests.worker.text.scripts import make_job
-from tests.worker.text.tool_templates import TOOLS
+from tests.worker.text.scripts import matcher_for
 from tokenspool_shared.errors import Refusal
-from tokenspool_shared.grammars import check_grammar, llguidance_grammar
+from tokenspool_shared.grammars import check_grammar
 from tokenspool_shared.requests import Grammar
-
-
-class Bytes:
-    eos_token_id, bos_token_id, special_token_ids = END_ID, None, [END_ID]
-    tokens = [ByteTokenizer().token_bytes(token_id) for token_id in range(VOCAB_SIZE)]
-
-    def __call__(self, text):
-        return list(text if isinstance(text, bytes) else text.encode())
-
-
-def matcher_for(grammar):
-    check_grammar(grammar, "format")
-    return LLMatcher(LLTokenizer(TokenizerWrapper(Bytes())), llguidance_grammar(grammar), log_level=0)
 
 
 def chain(links, nesting):
@@ -91,18 +72,3 @@ def test_a_bad_grammar_is_refused_naming_the_keyword(fields, words):
     assert (problem.status, problem.param) == (400, "response_format")
     assert words in problem.message
     assert "\n" not in problem.message
-
-
-@pytest.mark.parametrize("fields", [{}, {"forced_tool": "weather"}, {"parallel_tool_calls": False}])
-def test_whatever_a_forced_grammar_admits_is_read_as_valid_calls(fields):
-    job, chance = make_job(tools=TOOLS, tool_choice="required", **fields), random.Random(1)
-    schemas = {tool["name"]: tool.get("parameters", {"const": {}}) for tool in TOOLS}
-    for _ in range(10):
-        matcher, token_ids = matcher_for(job.plan.grammar), []
-        while not matcher.is_accepting():
-            token_ids.append(chance.choice([i for i, allowed in enumerate(matcher.compute_logit_bias()) if allowed]))
-            assert matcher.consume_token(token_ids[-1])
-        _, choice = job.run(token_ids)
-        assert (choice.text, choice.finish_reason) == ("", "tool_calls")
-        for call in choice.tool_calls:
-            validate(json.loads(call.arguments), schemas[call.name])

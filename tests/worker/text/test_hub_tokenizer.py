@@ -10,12 +10,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from tests.worker.text.scripts import HELLO, make_job, refusal_of
+from tests.worker.text.templates import source
 from tokenspool_shared.errors import StartError
+from tokenspool_shared.requests import Grammar
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.sources import Source
 from tokenspool_worker.engines.interface import Update
-from tokenspool_worker.text.answer import Context
 from tokenspool_worker.text.hub_tokenizer import load_tokenizer
+from tokenspool_worker.text.output.context import Context
+from tokenspool_worker.text.output.cursor import Cursor
 
 SAMPLE = " Héllo ,  wörld ! 日本語 😀👍🏽\r\n\tdon 't\u2028"
 
@@ -87,11 +90,11 @@ def test_the_backends_truncation_does_not_reach_prompts(smol):
 
 
 @pytest.mark.parametrize("kept", ["", ">", ">\n", "\n", " a>"])
-def test_the_rest_of_a_partly_withdrawn_token_is_spelt_exactly(smol, sentencepiece, kept):
+def test_the_rest_of_a_partly_withdrawn_token_is_tokenized_exactly(smol, sentencepiece, kept):
     for tokenizer in (smol, load(sentencepiece)):
-        context = Context(tokenizer, 100)
+        context = Context(tokenizer, Cursor(), 100, None)
         context.add(0, f'{kept}{{"')
-        context.withdraw(2)
+        context.rewrite(len(kept), Grammar(choice=["a"]))
         assert b"".join(map(tokenizer.token_bytes, context.token_ids)).decode() == kept
 
 
@@ -134,12 +137,12 @@ def test_a_turns_end_that_is_no_token_stops_the_answer_as_text(sentencepiece):
 
 
 def test_a_separate_template_for_tools_is_used_only_with_tools(sentencepiece):
-    (sentencepiece / "chat_template.jinja").write_text("plain")
+    (sentencepiece / "chat_template.jinja").write_text(source("gemma"))
     (sentencepiece / "additional_chat_templates").mkdir()
-    (sentencepiece / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | length }}<tool_call>")
+    (sentencepiece / "additional_chat_templates/tool_use.jinja").write_text(source("qwen2_5"))
     tokenizer = load(sentencepiece)
-    assert make_job(tokenizer).prompt == "plain"
-    assert make_job(tokenizer, tools=[{"name": "f"}]).prompt == "1<tool_call>"
+    assert "<start_of_turn>" in make_job(tokenizer).prompt
+    assert "<|im_start|>system" in make_job(tokenizer, tools=[{"name": "f"}]).prompt
 
 
 def test_a_chat_without_a_template_is_refused_naming_the_flag(sentencepiece):

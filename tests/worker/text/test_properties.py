@@ -1,13 +1,15 @@
 """Seeded property tests: the output depends on the text alone, however it is cut and wherever a worker dies."""
 
 import json
+from functools import cache
 from itertools import pairwise
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.worker.text.scripts import PieceTokenizer, assert_stream_is_choice, make_job, settled
-from tests.worker.text.tool_templates import TEMPLATES, TOOLS
+from tests.worker.text.scripts import assert_stream_is_choice, make_job, settled
+from tests.worker.text.templates import FAMILIES, TOOLS, job_for
+from tokenspool_worker.text.output.format import pieces
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 CROWDED = "ab é😀\n"
@@ -22,6 +24,11 @@ JSON_VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(FRAGMENTS), inner, max_size=3),
     max_leaves=5,
 )
+
+
+@cache
+def jobs(name):
+    return job_for(name, special=False)
 
 
 def cut(data, whole):
@@ -54,15 +61,15 @@ def test_invalid_bytes_read_as_in_a_whole_decoding(raw, data):
 @given(st.text(CROWDED, max_size=30), st.lists(st.text(CROWDED, min_size=1, max_size=4), max_size=4), st.data())
 def test_output_ends_at_the_first_stop_string_and_usage_at_its_token(text, stops, data):
     job = make_job(stop=stops)
-    pieces = cut(data, text.encode())
-    choice = settled(job, job.tokenizer.ids(*pieces))
+    parts = cut(data, text.encode())
+    choice = settled(job, job.tokenizer.ids(*parts))
     expected, stop_end = before_first_stop(text, stops)
     assert choice.text == expected
     if stop_end is None:
-        assert (choice.finish_reason, choice.tokens) == ("stop", len(pieces) + 1)
+        assert (choice.finish_reason, choice.tokens) == ("stop", len(parts) + 1)
     else:
         assert choice.finish_reason == "stop_string"
-        assert len(b"".join(pieces[: choice.tokens - 1])) < stop_end <= len(b"".join(pieces[: choice.tokens]))
+        assert len(b"".join(parts[: choice.tokens - 1])) < stop_end <= len(b"".join(parts[: choice.tokens]))
 
 
 @seeded
@@ -73,14 +80,16 @@ def test_only_what_could_begin_a_stop_string_is_held_back(text, stop):
     assert stop.startswith(log[-1].event.text)
 
 
-@settings(seeded, max_examples=400)
-@given(st.sampled_from(sorted(TEMPLATES)), st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join), st.data())
-def test_malformed_calls_and_thoughts_read_alike_however_they_are_cut(tool_format, text, data):
-    job = make_job(PieceTokenizer(template=TEMPLATES[tool_format]), tools=TOOLS)
+@settings(seeded, max_examples=1500)
+@given(st.sampled_from(FAMILIES), st.data())
+def test_malformed_calls_and_thoughts_read_alike_however_they_are_cut(name, data):
+    job = jobs(name)
+    markup = [piece for each in job.plan.format.markup for piece in (each, *pieces(each)) if piece]
+    text = "".join(data.draw(st.lists(st.sampled_from(FRAGMENTS + markup + ["city"]), max_size=14)))
     log, choice = job.run(job.tokenizer.ids(*cut(data, text.encode())))
     assert_stream_is_choice(log, choice)
     assert choice.model_dump(exclude=COUNTS) == job.run(text.encode())[1].model_dump(exclude=COUNTS)
-    if not choice.tool_calls and not any(mark in text for mark in ("<think>", "[TOOL_CALLS]", "<|python_tag|>")):
+    if name == "qwen2_5" and not choice.tool_calls and "<think>" not in text:
         assert choice.text == text
 
 

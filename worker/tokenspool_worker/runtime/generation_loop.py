@@ -16,6 +16,7 @@ from tokenspool_worker.runtime.attempts import Attempt, Writer, persistently
 from tokenspool_worker.runtime.loop import Loop
 from tokenspool_worker.text.counting import answer_question
 from tokenspool_worker.text.generation import Generation
+from tokenspool_worker.text.learning import learn_chat_format
 from tokenspool_worker.text.plan import Plan, can_resume, plan_job
 from tokenspool_worker.text.sampling import job_defaults
 
@@ -48,6 +49,7 @@ class GenerationLoop(Loop):
         super().__init__(model, name, writer)
         self._engine = model.engine
         self._tokenizer = model.tokenizer
+        self._chat = learn_chat_format(model.tokenizer)
         self._store = store
         self._on_full_change = on_full_change
         self._by_sequence: dict[str, _Member] = {}
@@ -57,16 +59,16 @@ class GenerationLoop(Loop):
         assert isinstance(request, GenerateRequest)
         claim = attempt.claim
         stored, logged = self._earlier_output(attempt)
-        plan = stored or plan_job(request, self._defaults(claim), self._tokenizer, self.info)
+        plan = stored or plan_job(request, self._defaults(claim), self._chat, self.info)
         attempt.portable = can_resume(plan, self.info)
         generation = Generation(claim.job_id, request, plan, self._tokenizer, logged)
         sequences = generation.sequences(PRIORITIES.index(claim.priority), claim.owner)
         grammar_param = "response_format" if request.grammar else "tools"
         member = _Member(attempt, generation, dict(claim.counts), plan.prompt_tokens, grammar_param)
         prepared = {sequence.id: self._prepare(member, sequence) for sequence in sequences}
-        if plan.strict_calls and sequences:
+        for grammar in generation.later_grammars() if sequences else ():
             # A schema that this engine cannot enforce is refused now, and not in mid-answer.
-            self._prepare(member, replace(sequences[0], output_ids=(), grammar=plan.strict_calls.call, grammar_from=0))
+            self._prepare(member, replace(sequences[0], output_ids=(), grammar=grammar, grammar_from=0))
         with self._writer.step() as write_of:
             write = write_of(attempt)
             write.events.append(StartedEvent(attempt=claim.attempt, worker=self._name))
@@ -111,7 +113,7 @@ class GenerationLoop(Loop):
             return None, []
         reason = (
             f"the {self.info.engine} engine cannot restore its grammar or penalties"
-            if plan.fingerprint == self.info.fingerprint
+            if plan.model_fingerprint == self.info.fingerprint
             else "the next worker has other weights or another tokenizer"
         )
         message = f"The job lost its worker after part of its text was read, and {reason}. Submit it again."
@@ -119,7 +121,7 @@ class GenerationLoop(Loop):
 
     def answer(self, question: Question) -> Tokenized:
         def plan(request: GenerateRequest, info: ModelInfo) -> Plan:
-            return plan_job(request, Sampling(), self._tokenizer, info)
+            return plan_job(request, Sampling(), self._chat, info)
 
         return answer_question(question, plan, self._tokenizer, self.info)
 

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from tokenspool_shared.events import LoggedTokens, TokenEvent
 from tokenspool_shared.outputs import Choice, TokenLogprob
 from tokenspool_worker.engines.interface import Logprob, Update
-from tokenspool_worker.text.answer import Answer, Segment
+from tokenspool_worker.text.answer import Answer
+from tokenspool_worker.text.output.context import Segment
 from tokenspool_worker.text.output.detokenizer import report_logprob
 from tokenspool_worker.text.output.transcript import Transcript
 from tokenspool_worker.text.plan import Plan, PlannedPrompt
+from tokenspool_worker.text.reader import Expectation
 from tokenspool_worker.text.tokenizer import Tokenizer
 
 # Bounds what a failover must generate again when tokens give no text.
@@ -16,19 +18,26 @@ _MOST_PENDING_IDS = 16
 
 
 class Candidate:
-    """After each event, everything that its ids gave has been sent. Replaying the events restores just that state."""
+    """Each event carries its token ids, so replaying the events restores the state that the last one left."""
 
-    def __init__(self, job_id: str, index: int, plan: Plan, prompt: PlannedPrompt, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        job_id: str,
+        index: int,
+        plan: Plan,
+        prompt: PlannedPrompt,
+        expected: Expectation | None,
+        tokenizer: Tokenizer,
+    ) -> None:
         self.prompt = prompt
         self._index = index
         self._tokenizer = tokenizer
         self._alternatives = plan.logprobs
         self._transcript = Transcript(f"{job_id}/{index}")
-        self._answer = Answer(plan, prompt, tokenizer, self._transcript)
+        self._answer = Answer(plan, prompt, expected, tokenizer, self._transcript)
         self._logprobs: list[TokenLogprob] = []
         self._logged_ids = 0
         self._logged_logprobs = 0
-        self._logs_calls_whole = plan.strict_calls is not None and not plan.strict_calls.streamed
         self._owes_echo = prompt.echo is not None
         self._transcript.text.add(prompt.echo or "")
 
@@ -54,9 +63,7 @@ class Candidate:
         if logged.event.finish_reason and not self.finished:
             self._answer.finish(logged.event.finish_reason)
         self._logprobs += logged.event.logprobs or ()
-        self._transcript.text.take()
-        self._transcript.reasoning.take()
-        self._transcript.take_calls()
+        self._transcript.count_as_sent(logged.event)
         self._logged_ids, self._logged_logprobs = len(self._answer.token_ids), len(self._logprobs)
         self._owes_echo = False
 
@@ -74,9 +81,7 @@ class Candidate:
             self._record_logprobs(update, answer.token_ids[before:])
         if goes_on and update.finish:
             answer.finish(update.finish)
-        elif goes_on and segment.grammar and self._logs_calls_whole:
-            return None
-        return self._take_event()
+        return self._take_event() if answer.can_be_logged else None
 
     def _take_event(self) -> LoggedTokens | None:
         answer = self._answer

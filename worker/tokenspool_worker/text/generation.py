@@ -6,10 +6,10 @@ from uuid import uuid4
 
 from tokenspool_shared.events import LoggedTokens
 from tokenspool_shared.outputs import Choice, Generated
-from tokenspool_shared.requests import GenerateRequest
+from tokenspool_shared.requests import GenerateRequest, Grammar
 from tokenspool_worker.engines.interface import SequenceRequest, Update
-from tokenspool_worker.text.answer import Segment
 from tokenspool_worker.text.candidate import Candidate
+from tokenspool_worker.text.output.context import Segment
 from tokenspool_worker.text.plan import Plan
 from tokenspool_worker.text.sampling import engine_params
 from tokenspool_worker.text.tokenizer import Tokenizer
@@ -35,7 +35,10 @@ class Generation:
         self._request = request
         self._plan = plan
         prompts = [prompt for prompt in plan.prompts for _ in range(plan.candidates)]
-        self._candidates = [Candidate(job_id, index, plan, prompt, tokenizer) for index, prompt in enumerate(prompts)]
+        expected = self._expected = plan.expectation(request)
+        self._candidates = [
+            Candidate(job_id, index, plan, prompt, expected, tokenizer) for index, prompt in enumerate(prompts)
+        ]
         for entry in logged:
             self._candidates[entry.event.index].replay(entry)
         self._unfinished = sum(not candidate.finished for candidate in self._candidates)
@@ -46,6 +49,11 @@ class Generation:
     @property
     def done(self) -> bool:
         return not self._unfinished
+
+    def later_grammars(self) -> list[Grammar]:
+        """The grammars that may begin in mid-answer, for an engine to refuse before anything is sent."""
+        calls = self._expected and self._expected.grammars
+        return list(filter(None, [calls and calls.whole_call(first=True)[0], self._plan.answer_grammar]))
 
     def is_finished(self, sequence_id: str) -> bool:
         """Whether the sequence is of no more use. Its choice may go on in a `follow_up`."""

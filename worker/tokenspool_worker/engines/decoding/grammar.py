@@ -16,8 +16,15 @@ from tokenspool_shared.requests import Grammar
 class Constraint:
     """Where one sequence stands in its grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, vocab_size: int, end_ids: frozenset[int]) -> None:
+    def __init__(
+        self,
+        matcher: llguidance.LLMatcher,
+        vocabulary: llguidance.LLTokenizer,
+        vocab_size: int,
+        end_ids: frozenset[int],
+    ) -> None:
         self._matcher = matcher
+        self._vocabulary = vocabulary
         self._vocab_size = vocab_size
         self._end_ids = end_ids
 
@@ -27,9 +34,18 @@ class Constraint:
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
 
     def record(self, token: int) -> None:
-        if token not in self._end_ids:
-            self._matcher.consume_token(token)
-            self.check()
+        if token in self._end_ids:
+            return
+        tokens = [token]
+        if self._vocabulary.is_special_token(token) and not self._matcher.validate_tokens(tokens):
+            # Text that was written before the grammar began may hold an added token, such as `<b>`, inside a string.
+            tokens = [
+                each
+                for letter in self._vocabulary.decode_str(tokens)
+                for each in self._vocabulary.greedy_tokenize(letter)
+            ]
+        self._matcher.consume_tokens(tokens)
+        self.check()
 
     def check(self) -> None:
         if self._matcher.is_error():
@@ -53,10 +69,9 @@ class GrammarCompiler:
             raise Refusal("unsupported_parameter", message, param="response_format")
         # Verbose errors would quote the output.
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(
-            self._vocabulary(end_ids), llguidance_grammar(grammar), log_level=0, limits=limits
-        )
-        constraint = Constraint(matcher, self._vocab_size, end_ids)
+        vocabulary = self._vocabulary(end_ids)
+        matcher = llguidance.LLMatcher(vocabulary, llguidance_grammar(grammar), log_level=0, limits=limits)
+        constraint = Constraint(matcher, vocabulary, self._vocab_size, end_ids)
         constraint.check()
         return constraint
 

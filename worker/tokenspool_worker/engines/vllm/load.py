@@ -26,7 +26,9 @@ from tokenspool_worker.text.hub_tokenizer import load_tokenizer
 log = logging.getLogger(__name__)
 
 # Output that is replayed reaches vLLM as prompt, which neither advances a grammar nor counts towards a penalty.
-_CAPABILITIES = frozenset({"logprobs", "prompt_logprobs", "logit_bias", "min_p", "json_schema", "regex", "choice"})
+_CAPABILITIES = frozenset(
+    {"logprobs", "prompt_logprobs", "logit_bias", "min_p", "json_schema", "regex", "choice", "lark"}
+)
 
 
 def load(settings: ModelSettings) -> LoadedGenerator:

@@ -7,7 +7,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from tokenspool_shared.errors import Refusal
-from tokenspool_shared.grammars import check_grammar
+from tokenspool_shared.grammars import check_grammar, llguidance_grammar
 from tokenspool_shared.requests import Grammar
 from tokenspool_worker.engines.decoding.requests import derive_seed
 from tokenspool_worker.engines.interface import SequenceRequest
@@ -59,4 +59,6 @@ def _structured_outputs(grammar: Grammar) -> Any:
     check_grammar(grammar, "response_format")
     if grammar.json_schema is not None:
         return StructuredOutputsParams(json=json.dumps(grammar.json_schema))
+    if grammar.lark is not None:
+        return StructuredOutputsParams(grammar=llguidance_grammar(grammar))
     return StructuredOutputsParams(regex=grammar.regex, choice=grammar.choice)

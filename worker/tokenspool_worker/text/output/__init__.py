@@ -1,1 +1,1 @@
-"""From output token ids to text: the detokenizer, stop strings and reasoning."""
+"""From output token ids to text: the detokenizer, stop strings, output formats and the transcript."""

@@ -1,9 +1,10 @@
 """What one choice has said, and how much of it has been sent."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass
 from hashlib import sha256
 
-from tokenspool_shared.events import FunctionDelta, ToolCallDelta
+from tokenspool_shared.events import FunctionDelta, TokenEvent, ToolCallDelta
 from tokenspool_shared.outputs import ToolCall
 
 
@@ -13,15 +14,19 @@ class TextBuffer:
     def __init__(self) -> None:
         self._pieces: list[str] = []
         self._taken = 0
+        # How many of the next characters an earlier attempt has sent already.
+        self.sent_before = 0
 
     def add(self, text: str) -> None:
         if text:
             self._pieces.append(text)
 
     def take(self) -> str:
-        """What was added since the last call."""
+        """What is still to be sent."""
         start, self._taken = self._taken, len(self._pieces)
-        return "".join(self._pieces[start:])
+        text, skipped = "".join(self._pieces[start:]), self.sent_before
+        self.sent_before = max(skipped - len(text), 0)
+        return text[skipped:]
 
     def whole(self) -> str:
         return "".join(self._pieces)
@@ -33,7 +38,7 @@ class _Call:
     name: str
     # How much text came before it.
     offset: int
-    arguments: TextBuffer = field(default_factory=TextBuffer)
+    arguments: TextBuffer
 
 
 class Transcript:
@@ -44,13 +49,33 @@ class Transcript:
         self.reasoning = TextBuffer()
         self._key = key
         self._calls: list[_Call] = []
+        self._arguments: defaultdict[int, TextBuffer] = defaultdict(TextBuffer)
         self._announced = 0
+
+    @property
+    def call_count(self) -> int:
+        return len(self._calls)
+
+    def count_as_sent(self, event: TokenEvent) -> None:
+        """Note what an earlier attempt sent. Its release may have held back more of the same tokens' text, or less."""
+        self.text.sent_before += len(event.text)
+        self.reasoning.sent_before += len(event.reasoning or "")
+        for delta in event.tool_calls or ():
+            self._arguments[delta.index].sent_before += len(delta.function.arguments or "")
+            self._announced = delta.index + 1
+
+    def keep_calls(self, count: int) -> None:
+        """Withdraw the calls after the first `count`, of which nothing has been sent."""
+        while len(self._calls) > count:
+            self._calls.pop()
+            del self._arguments[len(self._calls)]
 
     def open_call(self, name: str) -> TextBuffer:
         """Begin a call, which ends the one before it, and give the buffer for its arguments."""
         digest = sha256(f"{self._key}/{len(self._calls)}".encode()).hexdigest()
-        self._calls.append(_Call(f"call_{digest[:24]}", name, len(self.text.whole())))
-        return self._calls[-1].arguments
+        arguments = self._arguments[len(self._calls)]
+        self._calls.append(_Call(f"call_{digest[:24]}", name, len(self.text.whole()), arguments))
+        return arguments
 
     def take_calls(self) -> list[ToolCallDelta] | None:
         """One delta for each call that began or grew since the last time."""
@@ -65,7 +90,7 @@ class Transcript:
                 deltas.append(ToolCallDelta(index=index, id=call.id, type="function", function=function))
             elif arguments:
                 deltas.append(ToolCallDelta(index=index, function=FunctionDelta(arguments=arguments)))
-        self._announced = len(self._calls)
+        self._announced = max(self._announced, len(self._calls))
         return deltas or None
 
     def call_offsets(self, text: str, count: int) -> list[int] | None:

@@ -1,1 +1,1 @@
-"""Tool calls: offering tools to a model, and reading its calls."""
+"""Tool calls: reading them in any format, and holding them to their schemas."""

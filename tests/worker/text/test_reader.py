@@ -27,9 +27,3 @@ def test_thinking_is_split_from_a_chats_answer(template, pieces, reasoning, text
 
 def test_a_plain_prompt_keeps_its_thinking_in_the_text():
     assert settled(make_job(prompts=["a"]), b"<think>b</think>c").text == "<think>b</think>c"
-
-
-def test_a_grammar_closes_thinking_that_the_template_opened():
-    job = make_job(PieceTokenizer(template=OPENS_THINKING), grammar={"json_schema": {}})
-    assert job.prompt.endswith("<think>\n\n</think>\n\n")
-    assert settled(job, b"{}").text == "{}"
