@@ -87,7 +87,8 @@ def test_preparing_a_call_stalls_no_other_job_and_a_cancel_then_frees_the_slot(s
     api = stack.api()
     tools = [{"type": "function", "function": WEATHER | {"strict": True}}]
     said = f"Wait.<tool_call>{call_json('Oslo')}"
-    slow = api.submit(messages=user(f"[prepare:4]{say(said)}"), tools=tools)
+    wrong = 'Wait.<tool_call>{"name": "unknown", "arguments": {}}'
+    slow = api.submit(messages=user(f"[prepare:4]{say(wrong)}"), tools=tools)
     api.until(slow, lambda job: job["text"] == "Wait.")
     [call] = api.run(messages=user(say(said)), tools=tools)["result"]["choices"][0]["message"]["tool_calls"]
     assert json.loads(call["function"]["arguments"]) == {"city": "Oslo"}

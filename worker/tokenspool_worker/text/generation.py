@@ -52,8 +52,8 @@ class Generation:
 
     def later_grammars(self) -> list[Grammar]:
         """The grammars that may begin in mid-answer, for an engine to refuse before anything is sent."""
-        calls = self._expected and self._expected.grammars
-        return list(filter(None, [calls and calls.whole_call(first=True)[0], self._plan.answer_grammar]))
+        calls = self._expected.grammars if self._expected else None
+        return list(filter(None, [calls.whole_call(first=True)[0] if calls else None, self._plan.answer_grammar]))
 
     def is_finished(self, sequence_id: str) -> bool:
         """Whether the sequence is of no more use. Its choice may go on in a `follow_up`."""

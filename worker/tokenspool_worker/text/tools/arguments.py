@@ -104,7 +104,7 @@ class ArgumentReader:
             after = cursor.position
             key = yield from self._key()
             if found in closes:
-                ends = self._exact or key or (yield from cursor.piece(END, *pieces(self._call.close)))
+                ends = bool(self._exact or key or (yield from cursor.piece(END, *pieces(self._call.close))))
             else:
                 ends = key[0] in self._types if key else (yield from cursor.markup(self._call.close))
             cursor.position = after if ends else start + 1

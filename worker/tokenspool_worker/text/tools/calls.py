@@ -153,7 +153,7 @@ class CallReader:
             if (yield from cursor.piece("{")):
                 cursor.position -= 1
                 found = yield from self._envelope(call if call.name_key else DESCRIBED_CALLS)
-                self._fillers += [*filter(None, (fence and _FENCE, bracket and "]")), ",", ";"] if found else []
+                self._fillers += [_FENCE] * bool(fence) + ["]"] * bool(bracket) + [",", ";"] if found else []
                 return found and self._ended(call)
         cursor.position = after_opener
         if call.name_key or not (self._marked or (anywhere and (line_start or opener))):
