@@ -20,6 +20,7 @@ from tokenspool_api.dialects.openai import chat, completions, embeddings, tokeni
 from tokenspool_api.dialects.rerank import routes as rerank
 from tokenspool_api.dialects.responses import routes as responses
 from tokenspool_api.dialects.tgi import routes as tgi
+from tokenspool_api.http.base_urls import BaseUrls
 from tokenspool_api.http.errors import ErrorReply, ErrorResponses
 from tokenspool_api.http.gate import Gate
 from tokenspool_api.http.openapi import complete_document
@@ -131,7 +132,8 @@ def create_app(settings: ApiSettings) -> FastAPI:
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
     )
-    app.gate = partial(Gate, rules=policy, count=request_counts.add, errors=errors)
+    base_urls = BaseUrls(route for router in routers for route in router.routes)
+    app.gate = partial(Gate, rules=policy, count=request_counts.add, errors=errors, base_urls=base_urls)
     app.state.database, app.state.relay = database, relay
     errors.install(app)
     request_counts.learn(app.routes)

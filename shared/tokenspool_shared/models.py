@@ -77,6 +77,13 @@ class ModelConfig(Frozen):
 
     defaults: Sampling = Sampling()
     load: dict[str, Any] = {}
+    # The default of an embedding request's `truncate`.
+    truncate: bool | None = None
+
+    def all_defaults(self) -> dict[str, Any]:
+        """The defaults as an operator sees them, with `truncate` among them."""
+        truncate = self.model_dump(include={"truncate"}, exclude_none=True)
+        return self.defaults.model_dump(mode="json", exclude_none=True) | truncate
 
 
 class Alias(Frozen):

@@ -110,6 +110,7 @@ class EmbedRequest(Frozen):
     inputs: list[Prompt]
     dimensions: int | None = None
     truncate: bool = False
+    keep_whole: bool = Field(False, description="Refuse a long input also where the model's config truncates.")
 
 
 class RerankRequest(Frozen):

@@ -18,7 +18,7 @@ from tokenspool_shared.store.fleet.access import AccessStore
 logger = logging.getLogger(__name__)
 
 _PUBLIC = frozenset({"/health", "/ready", "/", "/docs", "/openapi.json"})
-_EXPOSED = b"Location, Retry-After, X-Job-Id, Content-Disposition"
+_EXPOSED = b"Location, Retry-After, X-Job-Id, X-Unenforced-Keywords, Content-Disposition"
 
 
 def _host_name(host: str) -> str:
@@ -26,9 +26,11 @@ def _host_name(host: str) -> str:
     return name.lower().removesuffix(".")
 
 
-def _bearer(headers: Headers) -> bytes:
+def _key(headers: Headers) -> bytes:
+    """The key, from where OpenAI's, Anthropic's or Azure's clients put it."""
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-    return key.strip() if scheme.lower() == b"bearer" else b""
+    bearer = key.strip() if scheme.lower() == b"bearer" else b""
+    return bearer or headers.get(b"x-api-key") or headers.get(b"api-key", b"")
 
 
 class Policy:
@@ -69,7 +71,7 @@ class Policy:
 
     async def admit(self, scope: Scope, headers: Headers) -> Caller:
         """The caller, or a `Refusal`."""
-        key, host = _bearer(headers), headers.get(b"host", b"")
+        key, host = _key(headers), headers.get(b"host", b"")
         if self._checks_host and not self._is_local(host):
             await self._check_foreign_host(host, key)
         if scope["method"] in ("GET", "HEAD") and self._is_public(scope, key):
@@ -80,7 +82,9 @@ class Policy:
         if caller is None and key:
             raise Refusal("invalid_api_key", "The API key is unknown or was revoked.", status=401)
         if caller is None:
-            raise Refusal("missing_api_key", "Send an API key, as `Authorization: Bearer KEY`.", status=401)
+            raise Refusal(
+                "missing_api_key", "Send an API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.", status=401
+            )
         # An owner who is over the limit can still stop its jobs and read those that run.
         if caller.requests_per_minute and not (scope["path"].endswith("/cancel") or is_job_stream(scope)):
             await self._spend(caller.owner, caller.requests_per_minute)

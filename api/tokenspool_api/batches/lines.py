@@ -83,7 +83,7 @@ class Line(Body):
 
 
 def _route(url: str) -> str:
-    return url.strip().strip("/").removeprefix("v1/")
+    return re.sub("^(v1/)+", "", url.strip().strip("/"))
 
 
 def _not_json(text: bytes) -> Refusal:

@@ -9,7 +9,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
-from tokenspool_api.http.bodies import validate
+from tokenspool_api.http.bodies import body_pieces, validate
 from tokenspool_api.http.errors import missing
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.store.batches.files import Upload
@@ -86,14 +86,9 @@ async def _events(request: Request, limit: int) -> AsyncIterator[_Part | bytes]:
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
         raise Refusal("invalid_form", "Send multipart/form-data, as in `curl -F purpose=batch -F file=@in.jsonl`.")
-    declared, received = request.headers.get("content-length", ""), 0
-    if declared.isdecimal() and int(declared) > limit + _FORM_BYTES:
-        raise _too_large(limit)
     try:
         form = _Form(options[b"boundary"])
-        async for data in request.stream():
-            if (received := received + len(data)) > limit + _FORM_BYTES:
-                raise _too_large(limit)
+        async for data in body_pieces(request, limit + _FORM_BYTES, _too_large(limit)):
             for event in form.feed(data):
                 yield event
     except FormParserError:

@@ -1,7 +1,10 @@
 """JSON bodies: reading one within the limits, checking it against a model, and answering with one."""
 
+import asyncio
 import difflib
-from collections.abc import Collection, Iterable, Mapping
+import re
+import zlib
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import orjson
@@ -21,23 +24,73 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 # Known parameters that cannot be honoured, each with the values that ask for nothing.
 Unsupported = Mapping[str, tuple[Any, ...]]
 
+_INFLATED_PIECE = 2**18
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+# Keeps an escaped backslash and a whole pair. The rest is half of a pair, as an escape or encoded like a character.
+_SURROGATE = re.compile(
+    rb"(\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}|\xed[\xa0-\xbf][\x80-\xbf]"
+)
+
+
+async def body_pieces(request: Request, limit: int, too_large: Refusal) -> AsyncIterator[bytes]:
+    """The body as it arrives, inflated. The limit holds for its size both before and after that."""
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit:
+        raise too_large
+    pieces = _limited(request.stream(), limit, too_large)
+    match request.headers.get("content-encoding", "").lower():
+        case "gzip" | "x-gzip" | "deflate":
+            pieces = _limited(_inflated(pieces), limit, too_large)
+        case "br" | "zstd" | "compress" as encoding:
+            message = f"The body's Content-Encoding is {encoding}. Send it with gzip, or uncompressed."
+            raise Refusal("unsupported_encoding", message, status=415)
+    async for piece in pieces:
+        yield piece
+
+
+async def _limited(pieces: AsyncIterator[bytes], limit: int, too_large: Refusal) -> AsyncIterator[bytes]:
+    async for piece in pieces:
+        if (limit := limit - len(piece)) < 0:
+            raise too_large
+        yield piece
+
+
+async def _inflated(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """In bounded pieces, so that a small body cannot fill the memory before the limit is checked."""
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+    try:
+        async for data in pieces:
+            while data:
+                # A gzip stream may be several members in a row.
+                inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if inflater.eof else inflater
+                yield inflater.decompress(data, _INFLATED_PIECE)
+                data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+                await asyncio.sleep(0)
+        yield inflater.flush()
+    except zlib.error:
+        raise Refusal("invalid_encoding", "The body is not compressed as its Content-Encoding says.") from None
+    if not inflater.eof:
+        raise Refusal("invalid_encoding", "The compressed body ends early, so it may be cut off.")
+
 
 async def read_bytes(request: Request, limit: int) -> bytes:
-    declared = request.headers.get("content-length", "")
-    body = bytearray()
-    if not (declared.isdecimal() and int(declared) > limit):
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                break
-        else:
-            return bytes(body)
-    raise Refusal("body_too_large", f"The request body is larger than the limit of {limit} bytes.", status=413)
+    too_large = Refusal("body_too_large", f"The request body is larger than the limit of {limit} bytes.", status=413)
+    return b"".join([piece async for piece in body_pieces(request, limit, too_large)])
+
+
+def _loads(raw: bytes) -> Any:
+    """A lone surrogate, which a client leaves when it cuts text inside an emoji, becomes U+FFFD."""
+    try:
+        return orjson.loads(raw)
+    except orjson.JSONDecodeError as error:
+        if "surrogate" not in error.msg:
+            raise
+    return orjson.loads(_SURROGATE.sub(lambda found: found[1] or rb"\ufffd", raw))
 
 
 def parse_json(raw: bytes, max_depth: int) -> dict[str, Any]:
     try:
-        value = orjson.loads(raw.removeprefix(b"\xef\xbb\xbf"))
+        value = _loads(raw.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError as error:
         if "depth" in error.msg or "recursion" in error.msg:
             raise _too_deep(max_depth) from None

@@ -15,7 +15,6 @@ from tokenspool_shared.errors import Problem, ProblemError, Refusal
 from tokenspool_shared.frozen import Frozen
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_HTTP_CODES = {404: "not_found", 405: "method_not_allowed"}
 # pydantic's words for these name Python's types and our classes.
 _EXPECTED = {
     "model_type": "an object",
@@ -83,8 +82,10 @@ class ErrorResponses:
                 return self.response(request.scope, error)
             case RequestValidationError():
                 return self.response(request.scope, invalid(error.errors(), skip=1))
+            case HTTPException(status_code=404):
+                return self.response(request.scope, _no_route(request))
             case HTTPException():
-                code = _HTTP_CODES.get(error.status_code, "invalid_value")
+                code = "method_not_allowed" if error.status_code == 405 else "invalid_value"
                 return self.response(
                     request.scope, Refusal(code, error.detail, status=error.status_code), error.headers
                 )
@@ -93,6 +94,15 @@ class ErrorResponses:
             case _:
                 message = "The server failed on this request. Its log has the cause."
                 return self.response(request.scope, Refusal("internal_error", message, status=500))
+
+
+def _no_route(request: Request) -> Refusal:
+    base = f"{request.scope['scheme']}://{request.headers.get('host', 'HOST')[:200]}"
+    message = (
+        f"Nothing is served at {request.scope['path'][:200]!r}. The base URL is {base}/v1 for OpenAI's clients, "
+        f"and {base} for others. {base}/docs lists every route."
+    )
+    return Refusal("not_found", message, status=404)
 
 
 def missing(param: str) -> Refusal:

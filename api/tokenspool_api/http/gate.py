@@ -10,6 +10,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenspool_api.http.base_urls import BaseUrls
 from tokenspool_api.http.errors import CLIENT_LEFT, ErrorResponses
 from tokenspool_api.http.sse import come_back_later
 from tokenspool_shared.errors import ProblemError, StoreUnavailable
@@ -46,6 +47,11 @@ def caller_of(request: HTTPConnection) -> Caller:
     return caller
 
 
+def add_header(request: HTTPConnection, name: str, value: str) -> None:
+    """Put a header on whatever reply the request gets."""
+    request.scope["tokenspool.headers"].append((name.lower().encode(), value.encode()))
+
+
 def is_job_stream(scope: Scope) -> bool:
     return scope["method"] == "GET" and _STREAM.fullmatch(scope["path"]) is not None
 
@@ -69,12 +75,18 @@ def _preflight(headers: Headers) -> Response:
 
 class Gate:
     def __init__(
-        self, app: ASGIApp, rules: Rules, count: Callable[[Scope, int, float], None], errors: ErrorResponses
+        self,
+        app: ASGIApp,
+        rules: Rules,
+        count: Callable[[Scope, int, float], None],
+        errors: ErrorResponses,
+        base_urls: BaseUrls,
     ) -> None:
         self._app = app
         self._rules = rules
         self._count = count
         self._errors = errors
+        self._base_urls = base_urls
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -82,7 +94,10 @@ class Gate:
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
         began, answered = time.perf_counter(), False
-        cors: list[tuple[bytes, bytes]] = []
+        # Before anything reads the path, so that the rules of access and the router see the same one.
+        scope["path"] = self._base_urls.meant(scope["path"])
+        added: list[tuple[bytes, bytes]] = []
+        scope["tokenspool.headers"] = added
 
         # Not a coroutine, so that a streamed chunk pays for one comparison.
         def send_counted(message: Message) -> Awaitable[None]:
@@ -90,14 +105,14 @@ class Gate:
             if not answered:
                 answered = True
                 self._count(scope, message["status"], time.perf_counter() - began)
-                if cors:
-                    message = {**message, "headers": [*message.get("headers", ()), *cors]}
+                if added:
+                    message = {**message, "headers": [*message.get("headers", ()), *added]}
             return send(message)
 
         app, headers = self._app, dict(scope["headers"])
         try:
-            cors = self._rules.cors_headers(headers)
-            if cors and scope["method"] == "OPTIONS":
+            added += self._rules.cors_headers(headers)
+            if added and scope["method"] == "OPTIONS":
                 app = _preflight(headers)
             else:
                 scope["tokenspool.caller"] = await self._rules.admit(scope, headers)

@@ -17,6 +17,10 @@ _FRESH_S = 0.5
 _NO_CONFIG = ModelConfig()
 
 
+def _folded(name: str) -> str:
+    return name.casefold().removesuffix(":latest")
+
+
 class Catalog:
     """The models and aliases, from a copy a moment old. It never refuses without reading them again.
 
@@ -71,6 +75,13 @@ class Catalog:
         await self.models()
         return self._find(name, kind)
 
+    def meant(self, name: str) -> str:
+        """The one known name that differs only in letter case or by Ollama's `:latest`, or else `name` itself."""
+        if name in self._models or name in self.aliases:
+            return name
+        alike = [other for other in {*self._models, *self.aliases} if _folded(other) == _folded(name)]
+        return alike[0] if len(alike) == 1 else name
+
     def not_found(self, name: str) -> Refusal:
         known = ", ".join(other for other in {**self._models, **self.aliases} if other != name) or "none yet"
         message = f"The model {name[:200]!r} is unknown. Known models: {known}."
@@ -79,6 +90,7 @@ class Catalog:
     def _find(self, name: str | None, kind: Kind) -> KnownModel:
         if not name:
             return self._implied(kind)
+        name = self.meant(name)
         model = self._draw(self.aliases[name]) if name in self.aliases else self._models.get(name)
         if model is None:
             raise self.not_found(name)

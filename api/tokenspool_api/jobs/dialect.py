@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self
 
 from fastapi import APIRouter
 from pydantic import Field
@@ -32,7 +32,9 @@ class JobBody(Body):
     dialect_needs: ClassVar[frozenset[str]] = frozenset()
 
     model: str | None = Field(None, description="May be left out where there is a default, or only one model fits.")
-    priority: Priority | None = Field(None, description="`normal` by default.")
+    priority: Priority | Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = Field(
+        None, description="`normal` by default. As in vLLM, a number below 0 is `high`, and one above 0 is `batch`."
+    )
     timeout: float | None = Field(None, gt=0, le=10**9, description="Seconds from submit until the job expires.")
     webhook: str | None = Field(None, max_length=2048, description="A URL that gets the finished job.")
     metadata: dict[str, str] = Field({}, description="Returned as given.")

@@ -59,9 +59,11 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _priority(asked: Priority | None, caller: Caller) -> Priority:
-    if asked is None:
-        return max("normal", caller.max_priority, key=PRIORITIES.index)
+def _priority(asked: Priority | int | None, caller: Caller) -> Priority:
+    """A number is a wish, which the owner's limit lowers. A name past that limit is refused."""
+    if not isinstance(asked, str):
+        wished: Priority = "normal" if not asked else "high" if asked < 0 else "batch"
+        return max(wished, caller.max_priority, key=PRIORITIES.index)
     if PRIORITIES.index(asked) < PRIORITIES.index(caller.max_priority):
         message = f"This key's highest priority is {caller.max_priority!r}, so it cannot ask for {asked!r}."
         raise Refusal("priority_not_allowed", message, param="priority", status=403)

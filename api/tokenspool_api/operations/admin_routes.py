@@ -148,7 +148,7 @@ def models_router(fleet: FleetStore, catalog: Catalog, relay: Relay, settings: A
         workers = [worker for worker in await fleet.workers() if worker.model == model]
         return ConfigView(
             model=model,
-            defaults=config.defaults.model_dump(mode="json", exclude_none=True),
+            defaults=config.all_defaults(),
             load=config.load,
             reload_required=any(worker.needs_reload(config.load) for worker in workers if worker.state != "draining"),
         )

@@ -18,7 +18,8 @@ _LOAD_FIELDS: dict[str, Any] = {
     name: (field.annotation, field) for name, field in WorkerSettings.model_fields.items() if name in LIVE_OPTIONS
 }
 _LoadOptions = create_model("LoadOptions", **_LOAD_FIELDS)
-_SECTIONS: dict[str, type[BaseModel]] = {"defaults": Sampling, "load": _LoadOptions}
+_Defaults = create_model("Defaults", __base__=Sampling, truncate=(bool | None, None))
+_SECTIONS: dict[str, type[BaseModel]] = {"defaults": _Defaults, "load": _LoadOptions}
 _LONGEST_TEXT = 500
 
 
@@ -62,7 +63,7 @@ class ConfigChange:
     def parse(cls, body: Mapping[str, Any]) -> "ConfigChange":
         """No name is in both sections, so a field may also stand alone, outside of its section."""
         _refuse_flags(body)
-        check_names(body, {*_SECTIONS, *Sampling.model_fields, *LIVE_OPTIONS})
+        check_names(body, {*_SECTIONS, *_Defaults.model_fields, *LIVE_OPTIONS})
         sections = {}
         for section, model in _SECTIONS.items():
             alone = {name: value for name, value in body.items() if name in model.model_fields}
@@ -77,6 +78,8 @@ class ConfigChange:
             raise _invalid("defaults.max_tokens", "give 1 or more.")
         if info is None:
             return
+        if self.defaults.get("truncate") and info.kind != "embed":
+            raise _invalid("defaults.truncate", "it is for the inputs of an embedding model, and this is none.")
         asked = {name for name in ("min_p", "logit_bias") if self.defaults.get(name)} - info.capabilities
         if unable := asked | set(self.defaults.get("engine_sampling") or ()) - info.engine_sampling:
             raise _invalid("defaults", f"the {info.engine} engine cannot honour {min(unable)[:80]!r}.")
@@ -85,5 +88,5 @@ class ConfigChange:
 
     def applied_to(self, config: ModelConfig | None) -> ModelConfig:
         config = config or ModelConfig()
-        defaults = Sampling(**_merged(config.defaults.model_dump(), self.defaults))
-        return ModelConfig(defaults=defaults, load=_merged(config.load, self.load))
+        defaults, load = _merged(config.all_defaults(), self.defaults), _merged(config.load, self.load)
+        return ModelConfig(defaults=Sampling(**defaults), truncate=defaults.get("truncate"), load=load)

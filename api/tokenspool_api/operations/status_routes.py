@@ -59,7 +59,7 @@ def router(database: AsyncDatabase, fleet: FleetStore, catalog: Catalog, relay: 
 
     @router.get("/v1/models/{model:path}")
     async def get_model(model: str) -> dict[str, Any]:
-        if view := (await _views(catalog)).get(model):
+        if view := (await _views(catalog)).get(catalog.meant(model)):
             return view
         raise catalog.not_found(model)
 

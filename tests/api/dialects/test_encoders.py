@@ -9,6 +9,7 @@ from langchain_openai import OpenAIEmbeddings
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.api.dialects.clients import openai_client, post, user
+from tests.support.fleet import ADMIN_KEY, admin, ok
 from tests.support.stack import Stack
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -21,7 +22,7 @@ QUERY = "What is the capital of France?"
 def api(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("encoders")) as stack:
         workers = [stack.worker(model, engine="auto", wait=False) for model in (EMBEDDER, RERANKER)]
-        api = stack.api()
+        api = stack.api(admin_key=ADMIN_KEY)
         for worker in workers:
             worker.wait_ready()
         yield api
@@ -105,3 +106,21 @@ def test_rerank_takes_top_n_and_objects_on_every_route(api):
 def test_the_wrong_kind_of_work_is_a_400(api, route, body):
     response = api.http.post(route, json=body)
     assert (response.status_code, response.json()["error"]["code"]) == (400, "wrong_model_kind")
+
+
+def test_a_models_default_truncates_for_a_client_that_cannot_ask(api):
+    body, config = {"model": EMBEDDER, "input": "word " * 400}, f"/models/{EMBEDDER}/config"
+    assert api.http.post("/v1/embeddings", json=body).status_code == 400
+    assert ok(admin(api, "PATCH", config, {"truncate": True}))["defaults"] == {"truncate": True}
+    try:
+        assert post(api, "/v1/embeddings", **body)["usage"]["prompt_tokens"] == 256
+        assert api.http.post("/v1/embeddings", json=body | {"truncate": False}).status_code == 400
+    finally:
+        ok(admin(api, "DELETE", config))
+    assert admin(api, "PATCH", f"/models/{RERANKER}/config", {"truncate": True}).status_code == 400
+
+
+def test_ids_of_openais_tokenizer_get_the_advice_for_langchain(api):
+    response = api.http.post("/v1/embeddings", json={"model": EMBEDDER, "input": [[9906, 99999]]})
+    assert response.status_code == 400
+    assert "check_embedding_ctx_length=False" in response.json()["error"]["message"]

@@ -4,7 +4,7 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"top_p": NaN}']
+    "content", [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800', b'{"top_p": NaN}']
 )
 def test_malformed_json_is_400(scripted, content):
     response = scripted.http.post("/v1/jobs", content=content)

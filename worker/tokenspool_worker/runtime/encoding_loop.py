@@ -39,9 +39,8 @@ class EncodingLoop(Loop):
     def join(self, attempt: Attempt, request: JobRequest) -> None:
         if isinstance(self._model, LoadedEmbedder):
             assert isinstance(request, EmbedRequest)
-            encodings = self._model.engine.encode(
-                request.inputs, truncate=request.truncate, dimensions=request.dimensions
-            )
+            truncate = request.truncate or bool(attempt.claim.config.truncate and not request.keep_whole)
+            encodings = self._model.engine.encode(request.inputs, truncate=truncate, dimensions=request.dimensions)
         else:
             assert isinstance(request, RerankRequest)
             encodings = self._model.engine.encode(request.query, request.documents)

@@ -37,16 +37,17 @@ class EmbeddingBody(JobBody):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = Field(None, description="Keep only the first so many values of each vector.")
-    truncate: bool = Field(False, description="Cut an input that is too long, instead of refusing it.")
+    truncate: bool = Field(False, description="Cut an input that is too long. A model's config may set the default.")
 
     @classmethod
     def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return {"truncate": "truncate_prompt_tokens" in fields} | fields
+        return {"truncate": True} | fields if "truncate_prompt_tokens" in fields else fields
 
     async def to_request(self, limits: LimitSettings) -> EmbedRequest:
         inputs = as_list(self.input, "input")
         check_limit("input", len(inputs), limits.max_inputs, "embeddings")
-        return EmbedRequest(inputs=inputs, dimensions=self.dimensions, truncate=self.truncate)
+        whole = "truncate" in self.model_fields_set and not self.truncate
+        return EmbedRequest(inputs=inputs, dimensions=self.dimensions, truncate=self.truncate, keep_whole=whole)
 
     def options(self) -> dict[str, Any]:
         return {"encoding_format": self.encoding_format}

@@ -13,6 +13,7 @@ from tokenspool_shared.requests import Prompt
 from tokenspool_worker.engines.decoding.requests import share_room
 from tokenspool_worker.engines.interface import Encoding
 from tokenspool_worker.engines.llama_server.supervisor import Supervisor
+from tokenspool_worker.engines.support.checks import check_input_ids
 
 
 class LlamaServerEmbedder:
@@ -46,9 +47,8 @@ class LlamaServerEmbedder:
     def _token_ids(self, index: int, given: Prompt, truncate: bool) -> list[int]:
         context, vocab_size = self._info.context, self._info.vocab_size
         ids = _tokenize(self._server, given, "input", framed=True) if isinstance(given, str) else given
-        if not ids or not all(0 <= token < vocab_size for token in ids):
-            message = f"Input {index} must have at least one token, and only ids from 0 to {vocab_size - 1}."
-            raise Refusal("invalid_value", message, param="input")
+        if not check_input_ids(index, ids, vocab_size):
+            raise Refusal("invalid_value", f"Input {index} has no tokens. Leave it out.", param="input")
         if len(ids) <= context:
             return ids
         if not truncate:

@@ -1,9 +1,9 @@
-"""Checks of the settings and the model, for the engines that are built on another server or its library."""
+"""Checks of the settings, the model and its inputs that several engines share."""
 
 from collections.abc import Mapping
 from typing import Literal
 
-from tokenspool_shared.errors import StartError
+from tokenspool_shared.errors import Refusal, StartError
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.checkpoints.encoders import encoder_kind
 from tokenspool_worker.checkpoints.sources import Source
@@ -50,3 +50,16 @@ def gpu_index(settings: ModelSettings) -> int | None:
     if kind not in ("auto", "cpu", "cuda") or (colon and (kind != "cuda" or not index.isdecimal())):
         raise StartError(f"There is no device {settings.device!r}. Use auto, cpu, cuda or cuda:N.")
     return int(index) if colon else None
+
+
+def check_input_ids(index: int, token_ids: list[int], vocab_size: int) -> list[int]:
+    """An embedding input's ids. Those of another tokenizer show only where one is past this vocabulary."""
+    for token_id in token_ids:
+        if not 0 <= token_id < vocab_size:
+            message = (
+                f"Input {index} has the token id {token_id}, but this model's ids are 0 to {vocab_size - 1}. "
+                "Send text, or ids from this model's tokenizer. LangChain's `OpenAIEmbeddings` sends OpenAI's ids "
+                "unless it has `check_embedding_ctx_length=False`."
+            )
+            raise Refusal("invalid_value", message, param="input")
+    return token_ids

@@ -11,6 +11,7 @@ from tokenspool_shared.requests import Prompt
 from tokenspool_worker.checkpoints.encoders import Layout
 from tokenspool_worker.engines.decoding.requests import share_room
 from tokenspool_worker.engines.interface import Encoding
+from tokenspool_worker.engines.support.checks import check_input_ids
 from tokenspool_worker.engines.transformers.encoders.head import Head
 from tokenspool_worker.engines.transformers.encoders.inputs import TextSplitter, pad
 
@@ -38,7 +39,7 @@ class TransformersEmbedder:
             if isinstance(given, str):
                 encoding = self._frame.fill(self._fit(index, next(texts), self._frame.special_tokens, truncate))
             else:
-                encoding = Encoding(self._fit(index, self._known(index, given), 0, truncate))
+                encoding = Encoding(self._fit(index, check_input_ids(index, given, self._vocab_size), 0, truncate))
             if not encoding.token_ids:
                 raise Refusal("invalid_value", f"Input {index} has no tokens. Leave it out.", param="input")
             encodings.append(encoding)
@@ -74,17 +75,6 @@ class TransformersEmbedder:
                 param="input",
             )
         return self._splitter.cut(token_ids, self._context - special_tokens)
-
-    def _known(self, index: int, token_ids: list[int]) -> list[int]:
-        for token_id in token_ids:
-            if not 0 <= token_id < self._vocab_size:
-                raise Refusal(
-                    "invalid_value",
-                    f"Input {index} has the token id {token_id}, but this model's ids are 0 to {self._vocab_size - 1}. "
-                    "Send text, or ids from this model's tokenizer.",
-                    param="input",
-                )
-        return token_ids
 
 
 class TransformersReranker:
