@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokenspool_shared.frozen import Frozen
+from tokenspool_shared.jobs import Usage
 from tokenspool_shared.outputs import FinishReason, TokenLogprob
 
 EventType = Literal["started", "token", "done"]
@@ -43,6 +44,8 @@ class TokenEvent(Frozen):
     call_offsets: list[int] | None = None
     logprobs: list[TokenLogprob] | None = None
     finish_reason: FinishReason | None = None
+    # Only with `running_usage`: the choice's tokens so far, and its prompt's.
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,7 @@ WORKER_FEATURES = frozenset(
         "cache_salt",
         "continue_final_message",
         "min_tokens",
+        "running_usage",
         "stop_token_ids",
         "tokenize",
     }

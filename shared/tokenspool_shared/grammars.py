@@ -42,17 +42,20 @@ def check_grammar(grammar: Grammar, param: str) -> None:
         raise _refusal(param, "it must be exactly one of a JSON schema, a regex and a list of choices")
     if grammar.choice == []:
         raise _refusal(param, "the list of choices is empty")
-    if grammar.json_schema and (excess := _excess(grammar.json_schema)):
+    if grammar.json_schema and (excess := size_fault(grammar.json_schema)):
         raise _refusal(param, excess)
-    fault = _fault(grammar)
+    fault = grammar_fault(grammar)
     if fault is None:
         return
     place = _locate(grammar.json_schema, fault) if grammar.json_schema else None
     raise _refusal(param, f"{place}: {_readable(fault)}" if place else _readable(fault))
 
 
-def _excess(schema: dict[str, Any]) -> str | None:
-    """A walk follows each reference at most once, so the sum of their depths bounds how deep it can go."""
+def size_fault(schema: dict[str, Any]) -> str | None:
+    """Why a schema is too large to be given to llguidance, if it is.
+
+    A walk follows each reference at most once, so the sum of their depths bounds how deep it can go.
+    """
     objects, depths = 0, dict[tuple[int, str], int]()
     pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
     while pending:
@@ -72,7 +75,8 @@ def _excess(schema: dict[str, Any]) -> str | None:
     return None
 
 
-def _fault(grammar: Grammar) -> str | None:
+def grammar_fault(grammar: Grammar) -> str | None:
+    """What llguidance finds wrong with a grammar. Check a schema's size first."""
     failed, messages = LLMatcher.validate_grammar_with_warnings(llguidance_grammar(grammar))
     return messages[0] if failed else None
 
@@ -80,7 +84,7 @@ def _fault(grammar: Grammar) -> str | None:
 def _locate(schema: dict[str, Any], fault: str) -> str | None:
     """llguidance seldom says where a fault is, so look for the keyword that gives the same fault alone."""
     for path, keyword, value in islice(_keywords(schema, "#"), _MOST_SUSPECTS):
-        if _fault(Grammar(json_schema={keyword: value})) == fault:
+        if grammar_fault(Grammar(json_schema={keyword: value})) == fault:
             return f"`{keyword}` at {path}"[:_LONGEST_CAUSE]
     return None
 

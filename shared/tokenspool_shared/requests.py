@@ -103,6 +103,8 @@ class GenerateRequest(Frozen):
     min_tokens: int = Field(0, description="No end token or stop comes before so many tokens.")
     stop_token_ids: list[int] = Field([], description="Tokens that end the answer, beside the model's own.")
     cache_salt: str | None = Field(None, description="Only requests with the same salt share a cached prefix.")
+    running_usage: bool = Field(False, description="Each token event says how many tokens its choice has used.")
+    unenforced: frozenset[str] = Field(frozenset(), exclude=True, description="Keywords that its schemas have lost.")
 
 
 class EmbedRequest(Frozen):
@@ -123,7 +125,7 @@ JobRequest = GenerateRequest | EmbedRequest | RerankRequest
 JOB_REQUEST: TypeAdapter[JobRequest] = TypeAdapter(Annotated[JobRequest, Field(discriminator="kind")])
 
 # An older worker ignores these fields. Each is a feature of the same name.
-_LATER_FIELDS = ("continue_final_message", "min_tokens", "stop_token_ids", "cache_salt")
+_LATER_FIELDS = ("continue_final_message", "min_tokens", "stop_token_ids", "cache_salt", "running_usage")
 _WORK: dict[Kind, str] = {"generate": "generate text", "embed": "embed text", "rerank": "rerank documents"}
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
-from tokenspool_api.dialects.formats import ANY_OBJECT, check_enforceable
+from tokenspool_api.dialects.formats import ANY_OBJECT, enforceable
 from tokenspool_api.dialects.sampling import REFUSED_IN_SAMPLING, SamplingBody
 from tokenspool_api.dialects.tools import Function, ToolChoice, ToolSpec, functions_of, tool_fields
 from tokenspool_api.http.bodies import Body, Items, Unsupported, later_field
@@ -22,19 +22,19 @@ REFUSED_IN_CONVERSATION: Unsupported = {
     "documents": ([],),
     "echo": (False,),
     "include_reasoning": (True,),
-    "mm_processor_kwargs": ({},),
     "suffix": ("",),
-    "thinking_token_budget": (),
     "tool_prompt": (),
 }
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+_THINKING_TYPES = ("thinking", "reasoning", "redacted_thinking")
 
 
 class Part(Body):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    thinking: "Content | None" = later_field(None, validation_alias=AliasChoices("thinking", "reasoning", "summary"))
 
 
 Content = str | Items[str | Part]
@@ -47,6 +47,19 @@ def text_of(content: Content | None, param: str) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(_part_text(part, f"{param}[{index}]") for index, part in enumerate(content))
+
+
+def text_and_thinking(content: Content, param: str) -> tuple[str, str | None]:
+    """An assistant's earlier message as its text and its thinking, which some clients replay among the parts."""
+    if isinstance(content, str):
+        return content, None
+    texts, thoughts = [], []
+    for index, part in enumerate(content):
+        if isinstance(part, Part) and part.type in _THINKING_TYPES:
+            thoughts.append(text_of(part.thinking or part.text or "", f"{param}[{index}].thinking"))
+        else:
+            texts.append(_part_text(part, f"{param}[{index}]"))
+    return "\n".join(texts), "\n".join(filter(None, thoughts)) or None
 
 
 def _part_text(part: str | Part, param: str) -> str:
@@ -69,7 +82,7 @@ class PromptCacheOptions(Body):
     """Prefix caching is automatic, so the other options are hints."""
 
     path = "prompt_cache_options."
-    refused = {"prewarm": (False,), "comparison_response_id": ()}
+    refused = {"prewarm": (False,)}
 
 
 class ConversationBody(SamplingBody):
@@ -78,7 +91,7 @@ class ConversationBody(SamplingBody):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = Field(None, description="Variables for the chat template.")
     continue_final_message: bool = later_field(False, description="The answer goes on from the last message's text.")
-    add_generation_prompt: bool | None = later_field(None, description="False only with `continue_final_message`.")
+    add_generation_prompt: bool | None = later_field(None, description="If false, no assistant's turn is opened.")
     prompt_cache_options: PromptCacheOptions | None = None
 
     def functions_offered(self) -> list[Function]:
@@ -96,24 +109,38 @@ class ConversationBody(SamplingBody):
         logprobs: int | None,
         effort: Effort | None,
     ) -> GenerateRequest:
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        variables: dict[str, Any] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "`add_generation_prompt` opens a new turn, so it cannot go with `continue_final_message`."
+            raise Refusal("invalid_value", message, param="add_generation_prompt")
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            variables["add_generation_prompt"] = False
         request = await self.generation(
             limits,
             max_tokens,
             messages=messages,
             logprobs=logprobs,
-            template_kwargs=thinking | (self.chat_template_kwargs or {}),
+            template_kwargs=variables | (self.chat_template_kwargs or {}),
             parallel_tool_calls=self.parallel_tool_calls,
             continue_final_message=self.continue_final_message,
             **tool_fields(self.functions_offered(), self.tools_allowed()),
         )
-        for tool in request.tools:
-            if tool.parameters and _is_enforced(tool, request):
-                if tool.parameters.get("type", "object") != "object":
-                    message = f"In `tools`, the `parameters` of {tool.name!r} must have the `type` object."
-                    raise Refusal("invalid_grammar", message, param="tools")
-                await check_enforceable(Grammar(json_schema=ANY_OBJECT | tool.parameters), "tools")
-        return request
+        return await _with_enforceable_tools(request)
+
+
+async def _with_enforceable_tools(request: GenerateRequest) -> GenerateRequest:
+    tools, unenforced = list(request.tools), request.unenforced
+    for index, tool in enumerate(request.tools):
+        if tool.parameters and _is_enforced(tool, request):
+            if tool.parameters.get("type", "object") != "object":
+                message = f"In `tools`, the `parameters` of {tool.name!r} must have the `type` object."
+                raise Refusal("invalid_grammar", message, param="tools")
+            asked = Grammar(json_schema=ANY_OBJECT | tool.parameters)
+            grammar, lost = await enforceable(asked, "tools")
+            if grammar != asked:
+                tools[index] = tool.model_copy(update={"parameters": grammar.json_schema})
+                unenforced |= lost
+    return request.model_copy(update={"tools": tools, "unenforced": unenforced}) if tools else request
 
 
 def _is_enforced(tool: Tool, request: GenerateRequest) -> bool:

@@ -3,15 +3,26 @@
 import secrets
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
-from tokenspool_api.dialects.formats import Format, Schema, StructuredOutputs, check_enforceable, grammars_among
+from tokenspool_api.dialects.formats import Format, Schema, StructuredOutputs, enforceable, grammars_among, only_grammar
 from tokenspool_api.http.bodies import Body, Items, Unsupported, check_limit, later_field
 from tokenspool_api.jobs.dialect import JobBody
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import NEUTRAL_ENGINE_SAMPLING, GenerateRequest, Grammar, Sampling, check_conflicts
 from tokenspool_shared.settings.limits import LimitSettings
 
+_MOST_TOKENS = 2**31 - 1
+
+
+def _within_range(limit: Any) -> Any:
+    """A limit on output is a ceiling, so none is too high. -1 is no limit, as in llama.cpp and Ollama."""
+    return _MOST_TOKENS if type(limit) in (int, float) and (limit == -1 or limit > _MOST_TOKENS) else limit
+
+
+TokenLimit = Annotated[int, Field(ge=1), BeforeValidator(_within_range)]
+# For a route on which 0 has a meaning.
+TokenLimitOrZero = Annotated[int, Field(ge=0), BeforeValidator(_within_range)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
@@ -19,25 +30,21 @@ StopStrings = Items[Annotated[str, Field(min_length=1)]]
 
 _SAMPLING_FIELDS = frozenset(Sampling.model_fields) - {"max_tokens", "logit_bias"}
 _PRIORITY_BY_TIER = {"flex": "batch", "priority": "high", "fast": "high", "ultrafast": "high"}
-# Parameters that other servers know and Tokenspool cannot honour.
+# Parameters that other servers know, that are not honoured here, and without which the answer would be wrong.
 REFUSED_IN_SAMPLING: Unsupported = {
     # OpenAI
     "moderation": (),
-    "prompt_cache_retention": ("in_memory", "in-memory"),
     # vLLM
     "allowed_token_ids": (),
     "bad_words": ([],),
     "guided_grammar": (),
-    "guided_whitespace_pattern": (),
     "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
     "logits_processors": ([],),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "skip_special_tokens": (True,),
-    "spaces_between_special_tokens": (True,),
     "structural_tag": (),
     "use_beam_search": (False,),
     # llama.cpp
@@ -53,10 +60,8 @@ def seed_or_random(seed: int | None) -> int:
 
 
 class StreamOptions(Body):
-    path = "stream_options."
-    refused = {"continuous_usage_stats": (False,), "include_obfuscation": (False,)}
-
     include_usage: bool = False
+    continuous_usage_stats: bool = later_field(False, description="With `include_usage`, usage comes in every chunk.")
 
 
 class Truncate(Body):
@@ -127,6 +132,8 @@ class SamplingBody(JobBody):
                 raise Refusal("unsupported_parameter", message, param="best_of")
         given = {name: getattr(self, name) for name in _SAMPLING_FIELDS & self.model_fields_set}
         fits_itself = self.truncate_prompt_tokens == -1
+        asked, options = only_grammar(self.grammars()), self.stream_options
+        grammar, unenforced = await enforceable(*asked) if asked else (None, frozenset())
         request = GenerateRequest(
             n=self.n,
             best_of=self.best_of,
@@ -136,7 +143,9 @@ class SamplingBody(JobBody):
             cache_salt=self.cache_salt,
             seed=seed_or_random(self.seed),
             sampling=Sampling(max_tokens=max_tokens, logit_bias=self._logit_bias(), **given),
-            grammar=await self._grammar(),
+            grammar=grammar,
+            unenforced=unenforced,
+            running_usage=self.stream and options.include_usage and options.continuous_usage_stats,
             truncate_keep=self.truncate.keep if self.truncate else 0 if fits_itself else None,
             prompt_limit=None if fits_itself else self.truncate_prompt_tokens,
             **fields,
@@ -150,14 +159,3 @@ class SamplingBody(JobBody):
         if not all(token.isascii() and token.isdecimal() and len(token) < 10 for token in self.logit_bias):
             raise Refusal("invalid_value", "The keys of `logit_bias` must be token ids.", param="logit_bias")
         return {int(token): bias for token, bias in self.logit_bias.items()}
-
-    async def _grammar(self) -> Grammar | None:
-        found = self.grammars()
-        if not found:
-            return None
-        param, grammar = found.popitem()
-        if found:
-            message = f"`{param}` and `{next(iter(found))}` both shape the output. Send only one."
-            raise Refusal("invalid_value", message, param=param)
-        await check_enforceable(grammar, param)
-        return grammar

@@ -88,6 +88,7 @@ class Intake:
         model = (await self._catalog.resolve(body.model, request.kind)).name
         if body.webhook is not None:
             self._check_webhook(body.webhook)
+        unenforced = request.unenforced if isinstance(request, GenerateRequest) else ()
         idempotency = digest = None
         if idempotency_key:
             idempotency = _digest(f"{caller.owner}\0{idempotency_key}".encode())
@@ -98,7 +99,13 @@ class Intake:
             model=model,
             owner=caller.owner,
             request=request,
-            envelope=Envelope(dialect=body.dialect, options=options, metadata=body.metadata, webhook=body.webhook),
+            envelope=Envelope(
+                dialect=body.dialect,
+                options=options,
+                metadata=body.metadata,
+                webhook=body.webhook,
+                unenforced=sorted(unenforced) or None,
+            ),
             ttl=settings.job_ttl,
             priority=_priority(body.priority, caller),
             timeout=body.timeout,

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenspool_api.http.bodies import json_response, read_json, validate
-from tokenspool_api.http.gate import caller_of
+from tokenspool_api.http.gate import add_header, caller_of
 from tokenspool_api.http.sse import EventStream, while_connected
 from tokenspool_api.jobs.dialect import Dialects, JobBody, Translator
 from tokenspool_api.jobs.housekeeping import Housekeeping
@@ -57,6 +57,8 @@ class JobRunner:
     async def submit(self, request: Request, body: JobBody, ttl: float | None = None) -> JobRecord:
         record = await self.intake.submit(body, caller_of(request), request.headers.get("idempotency-key"), ttl)
         request.scope["tokenspool.job_id"] = record.id
+        if record.envelope.unenforced:
+            add_header(request, "X-Unenforced-Keywords", ", ".join(record.envelope.unenforced))
         return record
 
     async def tokenize(self, request: Request, body: JobBody, *, with_pieces: bool = False) -> Tokenized:

@@ -15,7 +15,7 @@ MINIMAL = {
 }
 INVALID, MISSING, LIMIT = "invalid_value", "missing_parameter", "limit_exceeded"
 UNSUPPORTED, CONTENT, GRAMMAR = "unsupported_parameter", "unsupported_content", "invalid_grammar"
-UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+BROKEN = {"type": "object", "properties": {"a": {"type": "string", "pattern": "("}}}
 
 
 def schema_format(schema):
@@ -45,7 +45,11 @@ AT_THE_DOOR = [
     (CHAT, {"max_tokens": 0}, INVALID, "max_tokens"),
     (CHAT, {"max_tokens": 1.5}, INVALID, "max_tokens"),
     (CHAT, {"max_tokens": True}, INVALID, "max_tokens"),
-    (CHAT, {"max_tokens": 1e300}, INVALID, "max_tokens"),
+    (CHAT, {"max_tokens": -2}, INVALID, "max_tokens"),
+    (CHAT, {"min_tokens": -1}, INVALID, "min_tokens"),
+    (CHAT, {"stop_token_ids": ["a"]}, INVALID, "stop_token_ids[0]"),
+    (CHAT, {"priority": 0.5}, INVALID, "priority"),
+    (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, INVALID, "add_generation_prompt"),
     (CHAT, {"seed": 2**64}, INVALID, "seed"),
     (CHAT, {"n": 17}, LIMIT, "n"),
     (CHAT, {"stop": list("abcdefghijklmnopq")}, LIMIT, "stop"),
@@ -62,7 +66,7 @@ AT_THE_DOOR = [
     (CHAT, {"response_format": {"type": "yaml"}}, INVALID, "response_format.type"),
     (CHAT, {"response_format": {"type": "json_schema"}}, MISSING, "response_format"),
     (CHAT, schema_format([1]), GRAMMAR, "response_format"),
-    (CHAT, schema_format(UNIQUE), GRAMMAR, "response_format"),
+    (CHAT, schema_format(BROKEN), GRAMMAR, "response_format"),
     (CHAT, {"guided_json": "{"}, GRAMMAR, "guided_json"),
     (CHAT, {"guided_json": '{"a":' * 400 + "1" + "}" * 400}, GRAMMAR, "guided_json"),
     (CHAT, {"guided_regex": "("}, GRAMMAR, "guided_regex"),
@@ -79,9 +83,9 @@ AT_THE_DOOR = [
     (CHAT, {"tool_choice": "required"}, INVALID, "tool_choice"),
     (CHAT, {"tool_choice": "sometimes"}, INVALID, "tool_choice"),
     (CHAT, {"tools": [WEATHER_TOOL], "tool_choice": tool(name="other")}, INVALID, "tool_choice"),
-    (CHAT, {"tools": [tool(name="a", parameters=UNIQUE)], "tool_choice": "required"}, GRAMMAR, "tools"),
-    (CHAT, {"tools": [tool(name="a", parameters=UNIQUE, strict=True)]}, GRAMMAR, "tools"),
-    (CHAT, {"tools": [tool(name="a", parameters=UNIQUE) | {"strict": True}]}, GRAMMAR, "tools"),
+    (CHAT, {"tools": [tool(name="a", parameters=BROKEN)], "tool_choice": "required"}, GRAMMAR, "tools"),
+    (CHAT, {"tools": [tool(name="a", parameters=BROKEN, strict=True)]}, GRAMMAR, "tools"),
+    (CHAT, {"tools": [tool(name="a", parameters=BROKEN) | {"strict": True}]}, GRAMMAR, "tools"),
     (CHAT, {"tools": [tool(name="a", parameters={"type": "string"}, strict=True)]}, GRAMMAR, "tools"),
     (CHAT, {"tools": [tool(name="a", parameters={"type": "array"})], "tool_choice": "required"}, GRAMMAR, "tools"),
     (CHAT, {"prompt_cache_options": {"prewarm": True}}, UNSUPPORTED, "prompt_cache_options.prewarm"),
@@ -121,11 +125,11 @@ ON_THE_ROUTE = [
     (RESPONSE, {"tools": [custom(type="grammar", syntax="lark")]}, MISSING, "tools[].format.definition"),
     (RESPONSE, {"tools": [custom(type="grammar", syntax="regex", definition="(")]}, GRAMMAR, "tools"),
     (RESPONSE, {"input": [{"type": "custom_tool_call", "call_id": "a", "name": "a"}]}, MISSING, "input[0].input"),
-    (RESPONSE, {"tools": [{"type": "function", "name": "a", "parameters": UNIQUE, "strict": True}]}, GRAMMAR, "tools"),
+    (RESPONSE, {"tools": [{"type": "function", "name": "a", "parameters": BROKEN, "strict": True}]}, GRAMMAR, "tools"),
     (RESPONSE, {"tool_choice": {"type": "file_search"}}, UNSUPPORTED, "tool_choice"),
     (RESPONSE, {"tools": [{"name": "a", "allowed_callers": ["programmatic"]}]}, UNSUPPORTED, "tools[].allowed_callers"),
     (RESPONSE, {"conversation": "conv_1"}, UNSUPPORTED, "conversation"),
-    (RESPONSE, {"text": {"format": {"type": "json_schema", "name": "x", "schema": UNIQUE}}}, GRAMMAR, "text.format"),
+    (RESPONSE, {"text": {"format": {"type": "json_schema", "name": "x", "schema": BROKEN}}}, GRAMMAR, "text.format"),
 ]
 
 
@@ -154,7 +158,7 @@ def test_a_route_refuses_by_name(scripted, route, change, code, param):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (schema_format(UNIQUE), "`uniqueItems` at #/properties/a"),
+        (schema_format(BROKEN), "`pattern` at #/properties/a"),
         (schema_format({"type": "strng"}), "`type` at #"),
         ({"messages": user([{"type": "input_audio"}])}, "'input_audio'"),
         ({"messages": user(5)}, "should be a string or a list"),

@@ -14,7 +14,7 @@ from tokenspool_shared.tokenizing import Question, Tokenized
 from tokenspool_worker.engines.interface import LoadedGenerator, SequenceRequest, Update
 from tokenspool_worker.runtime.attempts import Attempt, Writer, persistently
 from tokenspool_worker.runtime.loop import Loop
-from tokenspool_worker.text.counting import answer_question
+from tokenspool_worker.text.counting import RunningUsage, answer_question
 from tokenspool_worker.text.generation import Generation
 from tokenspool_worker.text.learning import learn_chat_format
 from tokenspool_worker.text.plan import Plan, can_resume, plan_job
@@ -29,6 +29,7 @@ class _Member:
     prompt_tokens: int
     # The parameter that its grammars came from.
     grammar_param: str
+    usage: RunningUsage | None
 
     def count(self, update: Update) -> dict[str, int]:
         """The job's totals with this update. A prompt counts once, however many sequences read it."""
@@ -64,7 +65,8 @@ class GenerationLoop(Loop):
         generation = Generation(claim.job_id, request, plan, self._tokenizer, logged)
         sequences = generation.sequences(PRIORITIES.index(claim.priority), claim.owner)
         grammar_param = "response_format" if request.grammar else "tools"
-        member = _Member(attempt, generation, dict(claim.counts), plan.prompt_tokens, grammar_param)
+        usage = RunningUsage(plan, logged) if request.running_usage else None
+        member = _Member(attempt, generation, dict(claim.counts), plan.prompt_tokens, grammar_param, usage)
         prepared = {sequence.id: self._prepare(member, sequence) for sequence in sequences}
         for grammar in generation.later_grammars() if sequences else ():
             # A schema that this engine cannot enforce is refused now, and not in mid-answer.
@@ -160,7 +162,7 @@ class GenerationLoop(Loop):
         if update.cached_tokens or update.drafted_tokens:
             write_of(attempt).counts |= member.count(update)
         if (update.token_ids or not update.error) and (logged := generation.feed(update)):
-            write_of(attempt).events.append(logged)
+            write_of(attempt).events.append(member.usage.added_to(logged) if member.usage else logged)
         if update.error:
             write_of(attempt).ending = update.error
             self._remove(attempt)

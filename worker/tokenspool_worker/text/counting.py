@@ -1,7 +1,9 @@
-"""Answers questions for the tokenizer. A prompt's ids come from the plan that its job would get."""
+"""Counts tokens for clients: a prompt's, from the plan that its job would get, and a running job's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from tokenspool_shared.events import LoggedTokens
+from tokenspool_shared.jobs import Usage
 from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.requests import GenerateRequest
 from tokenspool_shared.tokenizing import Detokenize, Question, Tokenize, Tokenized
@@ -33,3 +35,20 @@ def _prompt_ids(question: Tokenize, plan: Planner, tokenizer: Tokenizer, info: M
     if request.truncate_keep is None:
         info = info.model_copy(update={"context": _NO_LIMIT})
     return plan(request, info).prompts[0].token_ids
+
+
+class RunningUsage:
+    """Adds to each event how many tokens its choice has used so far, those of earlier attempts included."""
+
+    def __init__(self, plan: Plan, logged: Sequence[LoggedTokens]) -> None:
+        self._prompts = [len(prompt.token_ids) for prompt in plan.prompts for _ in range(plan.candidates)]
+        self._generated = [0] * len(self._prompts)
+        for entry in logged:
+            self._generated[entry.event.index] += len(entry.token_ids)
+
+    def added_to(self, entry: LoggedTokens) -> LoggedTokens:
+        index = entry.event.index
+        self._generated[index] += len(entry.token_ids)
+        prompt, generated = self._prompts[index], self._generated[index]
+        usage = Usage(prompt_tokens=prompt, completion_tokens=generated, total_tokens=prompt + generated)
+        return LoggedTokens(entry.event.model_copy(update={"usage": usage}), entry.token_ids)

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, field_validator
 from tokenspool_api.dialects.anthropic.blocks import Blocks, Turn, as_messages, tool_changes
 from tokenspool_api.dialects.conversation import REFUSED_IN_CONVERSATION, ConversationBody, Effort
 from tokenspool_api.dialects.formats import Format, Schema
-from tokenspool_api.dialects.sampling import StopStrings
+from tokenspool_api.dialects.sampling import StopStrings, TokenLimitOrZero
 from tokenspool_api.dialects.tools import Function, Name
 from tokenspool_api.http.bodies import Body, Items, Unsupported, unsupported
 from tokenspool_api.http.errors import missing
@@ -66,7 +66,7 @@ class CountTokensBody(ConversationBody):
 
     messages: Items[Turn] = Field(min_length=1, description="The answer continues a last turn of the assistant's.")
     system: Blocks = []
-    max_tokens: int | None = None
+    max_tokens: TokenLimitOrZero | None = None
     stop: StopStrings | None = Field(None, validation_alias=AliasChoices("stop_sequences", "stop"))
     tools: Items[ToolDefinition] | None = None  # type: ignore[assignment]
     thinking: Thinking = Thinking(type="disabled")
@@ -123,7 +123,7 @@ class CountTokensBody(ConversationBody):
 
 
 class MessageBody(CountTokensBody):
-    max_tokens: int = Field(ge=0, lt=2**31, description="A ceiling. 0 only fills the prefix cache.")
+    max_tokens: TokenLimitOrZero = Field(description="A ceiling. 0 only fills the prefix cache.")
 
     def options(self) -> dict[str, Any]:
         return {"max_tokens": self.max_tokens}

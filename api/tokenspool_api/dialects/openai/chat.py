@@ -13,11 +13,12 @@ from tokenspool_api.dialects.conversation import (
     Content,
     ConversationBody,
     Effort,
+    text_and_thinking,
     text_of,
 )
 from tokenspool_api.dialects.openai.chunks import ChunkStream, finish_reason
 from tokenspool_api.dialects.replies import choices_of, heading, logprobs_of, render_logprobs, usage_and_timings
-from tokenspool_api.dialects.sampling import Alternatives, Count
+from tokenspool_api.dialects.sampling import Alternatives, TokenLimit
 from tokenspool_api.dialects.tools import CustomInput, Name, custom_arguments
 from tokenspool_api.http.bodies import Body, Items, Unsupported
 from tokenspool_api.http.errors import missing
@@ -35,8 +36,6 @@ _REFUSED: Unsupported = {
     **REFUSED_IN_CONVERSATION,
     "audio": (),
     "modalities": (["text"],),
-    "prediction": (),
-    "verbosity": ("medium",),
     "web_search_options": (),
 }
 _ROLES = {"developer": "system", "function": "tool"}
@@ -74,15 +73,19 @@ class ChatMessage(Body):
     content: Content | None = None
     name: str | None = None
     refusal: str | None = None
-    reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
+    reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning", "reasoning_content", "thinking"))
     tool_calls: Items[ChatToolCall] | None = None
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
 
     def translate(self, index: int) -> Message:
         param = f"messages[{index}].content"
-        if self.content is None and self.role not in ("assistant", "function"):
+        if self.content is None and self.role not in ("assistant", "tool", "function"):
             raise missing(param)
+        content = self.content or self.refusal or ""
+        text, thinking = (
+            text_and_thinking(content, param) if self.role == "assistant" else (text_of(content, param), None)
+        )
         calls = [
             call.function.with_id(call.id or f"call_{index}_{place}")
             for place, call in enumerate(self.tool_calls or ())
@@ -91,9 +94,9 @@ class ChatMessage(Body):
             calls.append(self.function_call.with_id(f"call_{index}"))
         return Message(
             role=_ROLES.get(self.role, self.role),
-            content=text_of(self.content or self.refusal or "", param),
+            content=text,
             name=self.name,
-            reasoning=self.reasoning,
+            reasoning=self.reasoning or thinking,
             tool_calls=calls or None,
             tool_call_id=f"call_{index - 1}" if self.role == "function" else self.tool_call_id,
         )
@@ -104,8 +107,8 @@ class ChatBody(ConversationBody):
     refused = _REFUSED
 
     messages: Items[ChatMessage] = Field(min_length=1)
-    max_completion_tokens: Count | None = Field(None, description="Without it, the answer may fill the context.")
-    max_tokens: Count | None = Field(None, description="The older name of `max_completion_tokens`.")
+    max_completion_tokens: TokenLimit | None = Field(None, description="Without it, the answer may fill the context.")
+    max_tokens: TokenLimit | None = Field(None, description="The older name of `max_completion_tokens`.")
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     reasoning_effort: Effort | None = Field(None, description="Goes to the chat template; `none` turns thinking off.")

@@ -21,12 +21,15 @@ class ChunkStream(ABC):
     """Chunks that hold one choice each. The last choice's ending waits for the job's, and carries the timings."""
 
     def __init__(self, record: JobRecord, kind: str, choices: int, options: StreamOptions) -> None:
-        self._heading = heading(record, kind) | ({"usage": None} if options.include_usage else {})
-        # Up to a choice's index: a token with only text is written without building any dict.
-        self._start = orjson.dumps(self._heading)[:-1] + b',"choices":[{"index":'
+        self._set_heading(heading(record, kind) | ({"usage": None} if options.include_usage else {}))
         self._include_usage = options.include_usage
         self._unfinished = set(range(choices))
         self._last: Json = {}
+
+    def _set_heading(self, fields: Json) -> None:
+        self._heading = fields
+        # Up to a choice's index: a token with only text is written without building any dict.
+        self._start = orjson.dumps(fields)[:-1] + b',"choices":[{"index":'
 
     @abstractmethod
     def _gain(self, event: Json) -> bytes:
@@ -47,6 +50,8 @@ class ChunkStream(ABC):
         return b""
 
     def token(self, event: Json) -> bytes:
+        if "usage" in event:
+            self._set_heading(self._heading | {"usage": event.pop("usage")})
         gain = self._gain(event)
         if "finish_reason" not in event:
             return gain

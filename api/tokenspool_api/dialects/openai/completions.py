@@ -10,7 +10,7 @@ from pydantic import AliasChoices, Field
 
 from tokenspool_api.dialects.openai.chunks import ChunkStream, finish_reason
 from tokenspool_api.dialects.replies import choices_of, heading, logprobs_of, usage_and_timings
-from tokenspool_api.dialects.sampling import REFUSED_IN_SAMPLING, Alternatives, SamplingBody
+from tokenspool_api.dialects.sampling import REFUSED_IN_SAMPLING, Alternatives, SamplingBody, TokenLimitOrZero
 from tokenspool_api.http.bodies import Items, Unsupported, check_limit
 from tokenspool_api.http.openapi import documented_body
 from tokenspool_api.http.sse import COMMENT, frame
@@ -52,7 +52,7 @@ class PromptBody(SamplingBody):
 
     prompt: Prompts
     suffix: str | None = Field(None, description="Text that follows the answer, for a model with infill tokens.")
-    max_tokens: int | None = Field(None, ge=0, lt=2**31, validation_alias=_MAX_TOKENS)
+    max_tokens: TokenLimitOrZero | None = Field(None, validation_alias=_MAX_TOKENS)
     echo: bool = False
     logprobs: Alternatives | None = Field(None, description="How many alternatives go with each token.")
 
@@ -73,7 +73,7 @@ class PromptBody(SamplingBody):
 class CompletionBody(PromptBody):
     """As at OpenAI, a completion is 16 tokens long by default."""
 
-    max_tokens: int = Field(16, ge=0, lt=2**31, validation_alias=_MAX_TOKENS)
+    max_tokens: TokenLimitOrZero = Field(16, validation_alias=_MAX_TOKENS)
 
 
 class _Scores:

@@ -29,8 +29,6 @@ class Document(Body):
 class RerankBody(JobBody):
     dialect = "rerank"
     refused = {
-        "max_chunks_per_doc": (1,),
-        "max_tokens_per_doc": (),
         "rank_fields": (["text"],),
         "raw_scores": (False,),
         "return_embeddings": (False,),

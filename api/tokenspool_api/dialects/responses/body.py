@@ -13,7 +13,7 @@ from tokenspool_api.dialects.formats import ANY_OBJECT, Format
 from tokenspool_api.dialects.responses.inputs import InputItem, as_messages, dereferenced, history
 from tokenspool_api.dialects.responses.reply import DIALECT_NAME
 from tokenspool_api.dialects.responses.tools import ResponseTool, ResponseToolChoice, repeated
-from tokenspool_api.dialects.sampling import Alternatives, Count
+from tokenspool_api.dialects.sampling import Alternatives, TokenLimit
 from tokenspool_api.dialects.tools import Function, ToolChoice, functions_of
 from tokenspool_api.http.bodies import Body, Items, Unsupported, later_field
 from tokenspool_api.http.errors import missing
@@ -69,7 +69,7 @@ class ResponseBody(ConversationBody):
     input: str | Items[InputItem] | None = None
     instructions: str | None = Field(None, description="A system message that later responses do not inherit.")
     previous_response_id: str | None = None
-    max_output_tokens: Count | None = Field(None, validation_alias=AliasChoices("max_output_tokens", "max_tokens"))
+    max_output_tokens: TokenLimit | None = Field(None, validation_alias=AliasChoices("max_output_tokens", "max_tokens"))
     tools: Items[ResponseTool] | None = None  # type: ignore[assignment]
     tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice = "auto"
     text: TextOptions = TextOptions()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from tokenspool_api.dialects.conversation import Content, required, text_of
+from tokenspool_api.dialects.conversation import Content, required, text_and_thinking, text_of
 from tokenspool_api.dialects.responses.reply import read_output, read_response, response_not_found
 from tokenspool_api.dialects.responses.tools import ResponseTool
 from tokenspool_api.dialects.tools import custom_arguments, flat_name
@@ -51,6 +51,9 @@ class InputItem(Body):
 
     def translate(self, param: str) -> Message:
         match self.type:
+            case "message" if self.role == "assistant" and self.content:
+                text, thinking = text_and_thinking(self.content, f"{param}.content")
+                return Message(role="assistant", content=text, reasoning=thinking)
             case "message":
                 role = "system" if self.role == "developer" else required(self.role, f"{param}.role")
                 return Message(role=role, content=text_of(self.content, f"{param}.content"))
@@ -93,7 +96,7 @@ def _joined(turn: list[Message]) -> Message:
     return Message(
         role="assistant",
         content="\n".join(part.content for part in turn if part.content),
-        reasoning=turn[0].reasoning,
+        reasoning=next((part.reasoning for part in turn if part.reasoning), None),
         tool_calls=[call for part in turn for call in part.tool_calls or ()] or None,
     )
 

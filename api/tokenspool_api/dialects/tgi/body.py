@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 
-from tokenspool_api.dialects.formats import Format, check_enforceable
-from tokenspool_api.dialects.sampling import Alternatives, Count, Seed, StopStrings, seed_or_random
+from tokenspool_api.dialects.formats import Format, enforceable
+from tokenspool_api.dialects.sampling import Alternatives, Count, Seed, StopStrings, TokenLimit, seed_or_random
 from tokenspool_api.http.bodies import Body, check_limit
 from tokenspool_api.jobs.dialect import JobBody
 from tokenspool_shared.errors import Refusal
@@ -24,7 +24,7 @@ class TgiParameters(Body):
     typical_p: float | None = Field(None, gt=0, le=1)
     repetition_penalty: float | None = Field(None, gt=0, le=100)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    max_new_tokens: Count | None = Field(None, description="Without it, the answer may fill the context.")
+    max_new_tokens: TokenLimit | None = Field(None, description="Without it, the answer may fill the context.")
     seed: Seed | None = None
     stop: StopStrings = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
     truncate: Count | None = Field(None, description="Keep only the last so many tokens of the prompt.")
@@ -73,9 +73,8 @@ class TgiBody(JobBody):
         if self.stream and (given.best_of > 1 or given.decoder_input_details):
             name = "best_of" if given.best_of > 1 else "decoder_input_details"
             raise Refusal("unsupported_parameter", f"`{name}` cannot be streamed.", param=f"parameters.{name}")
-        grammar = given.grammar.grammar("parameters.grammar") if given.grammar else None
-        if grammar:
-            await check_enforceable(grammar, "parameters.grammar")
+        asked = given.grammar.grammar("parameters.grammar") if given.grammar else None
+        grammar, unenforced = await enforceable(asked, "parameters.grammar") if asked else (None, frozenset())
         names_tokens = self.stream or given.detailed or given.best_of > 1
         return GenerateRequest(
             prompts=[self.inputs],
@@ -86,6 +85,7 @@ class TgiBody(JobBody):
             echo=given.decoder_input_details,
             logprobs=given.top_n_tokens if names_tokens else None,
             grammar=grammar,
+            unenforced=unenforced,
             prompt_limit=given.truncate,
         )
 

@@ -26,6 +26,8 @@ class Envelope(Frozen):
     options: dict[str, Any] = {}
     metadata: dict[str, str] = {}
     webhook: str | None = None
+    # The keywords of the request's schemas that no grammar holds.
+    unenforced: list[str] | None = None
 
 
 def new_job_id() -> str:
