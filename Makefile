@@ -34,7 +34,7 @@ test-agents: setup-dev
 	$(BIN)/pytest -m agents tests/agents $(ARGS)
 
 test-gpu: setup-dev
-	$(BIN)/pytest -m gpu $(ARGS)
+	$(BIN)/python -m tests.gpu_check $(ARGS)
 
 chaos: setup-dev
 	$(BIN)/python -m tests.chaos --jobs 10000 --faults 100 $(ARGS)

@@ -30,9 +30,3 @@ def test_without_a_driver_there_are_no_cards(two_cards, monkeypatch):
 
     monkeypatch.setattr(fake_nvml, "nvmlInit", no_driver)
     assert gpus.Gpus().read() == []
-
-
-@pytest.mark.gpu
-def test_a_real_card_reports_its_memory():
-    card = gpus.Gpus().read()[0]
-    assert 0 <= card.memory_used_bytes < card.memory_total_bytes

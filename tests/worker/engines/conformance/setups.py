@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.device import DEVICE
 from tests.worker.engines.conformance.stepper import Stepper
 from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.registry import load_model
@@ -12,7 +13,7 @@ from tokenspool_worker.engines.registry import load_model
 SLOTS = 4
 LLAMA_SERVER = Path(__file__).parents[4] / ".tools/llama.cpp/bin/llama-server"
 _SETTINGS = {
-    "transformers": {"engine": "transformers", "device": "cpu", "kv_cache_mb": 16, "kernels": "plain", "threads": 1},
+    "transformers": {"engine": "transformers", "device": DEVICE, "kv_cache_mb": 16, "kernels": "plain", "threads": 1},
     "vllm": {"engine": "vllm", "kv_cache_mb": 16, "dtype": "float32"},
     "exllamav2": {"engine": "tests.worker.engines.exllamav2.on_cpu:load"},
     "llama_server": {"engine": "llama-server", "llama_server": LLAMA_SERVER, "device": "cpu", "threads": 1},
