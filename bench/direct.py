@@ -15,7 +15,7 @@ from tokenspool_shared.settings.model import ModelSettings
 from tokenspool_worker.engines.registry import load_model
 from tokenspool_worker.text.generation import Generation
 from tokenspool_worker.text.learning import learn_chat_format
-from tokenspool_worker.text.plan import plan_job
+from tokenspool_worker.text.planning import plan_job
 
 
 def closed_loop(model, waiting, clients, max_tokens):

@@ -17,7 +17,8 @@ from tokenspool_shared.requests import GenerateRequest, Sampling
 from tokenspool_worker.engines.interface import Logprob, Update
 from tokenspool_worker.text.generation import Generation
 from tokenspool_worker.text.learning import learn_chat_format
-from tokenspool_worker.text.plan import Plan, plan_job
+from tokenspool_worker.text.plan import Plan
+from tokenspool_worker.text.planning import plan_job
 from tokenspool_worker.text.prompt.templates import ChatTemplate
 
 HELLO = [{"role": "user", "content": "Hello"}]

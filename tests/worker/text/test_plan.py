@@ -38,9 +38,15 @@ def test_a_default_limit_yields_to_a_long_prompt():
     assert [prompt.max_tokens for prompt in plan.prompts] == [5, 2]
 
 
-@pytest.mark.parametrize(
-    ("length", "max_tokens", "numbers"), [(26, None, ["26"]), (12, None, []), (10, 3, ["10", "is 3", "13"])]
-)
+@pytest.mark.parametrize("truncation", [{}, {"truncate_keep": 2}, {"prompt_limit": 11}])
+@pytest.mark.parametrize(("length", "max_tokens", "granted"), [(4, 3, 3), (4, 11, 8), (11, 32_000, 1)])
+def test_a_prompt_that_fits_is_untouched_and_the_answer_gets_the_rest(truncation, length, max_tokens, granted):
+    job = make_job(prompts=[LETTERS[:length]], sampling={"max_tokens": max_tokens}, info=SMALL, **truncation)
+    choice = job.run(list(b"x" * 20))[1]
+    assert (job.prompt, choice.text, choice.finish_reason) == (LETTERS[:length], "x" * granted, "length")
+
+
+@pytest.mark.parametrize(("length", "max_tokens", "numbers"), [(26, None, ["26"]), (12, None, []), (13, 0, ["13"])])
 def test_a_prompt_past_the_context_is_refused_with_the_numbers(length, max_tokens, numbers):
     problem = refusal_of(prompts=[LETTERS[:length]], sampling={"max_tokens": max_tokens}, info=SMALL)
     assert (problem.code, problem.param) == ("context_length_exceeded", "prompt")
@@ -50,8 +56,9 @@ def test_a_prompt_past_the_context_is_refused_with_the_numbers(length, max_token
 @pytest.mark.parametrize(
     ("fields", "kept", "max_tokens"),
     [
-        ({"truncate_keep": 2, "sampling": {"max_tokens": 6}}, "abwxyz", 6),
-        ({"truncate_keep": 0, "sampling": {"max_tokens": 9}}, "xyz", 9),
+        ({"truncate_keep": 2, "sampling": {"max_tokens": 4}}, "abuvwxyz", 4),
+        ({"truncate_keep": 0, "sampling": {"max_tokens": 32_000}}, "uvwxyz", 6),
+        ({"truncate_keep": 4, "sampling": {"max_tokens": 12}}, "abcdwxyz", 4),
         ({"truncate_keep": 2}, "abtuvwxyz", 3),
         ({"prompt_limit": 4}, "wxyz", 8),
     ],
@@ -63,10 +70,6 @@ def test_truncation_keeps_the_start_and_the_end(fields, kept, max_tokens, paddin
     (prompt,) = job.plan.prompts
     assert (job.prompt, prompt.echo, prompt.max_tokens) == (kept, kept, max_tokens)
     assert job.tokenizer.characters < 1 << 19
-
-
-def test_truncation_leaves_a_prompt_that_fits():
-    assert make_job(prompts=[LETTERS[:11]], truncate_keep=2, info=SMALL).prompt == LETTERS[:11]
 
 
 def test_a_hopeless_prompt_is_refused_after_reading_only_its_start():
@@ -90,7 +93,7 @@ def test_a_hopeless_prompt_is_refused_after_reading_only_its_start():
         ({"n": 0}, "n"),
         ({"n": 3, "best_of": 2}, "best_of"),
         ({"prompt_limit": 0}, "truncate"),
-        ({"truncate_keep": 9, "info": SMALL}, "truncate"),
+        ({"truncate_keep": 11, "info": SMALL}, "truncate"),
         ({"template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     ],
 )

@@ -17,7 +17,8 @@ from tokenspool_worker.runtime.loop import Loop
 from tokenspool_worker.text.counting import RunningUsage, answer_question
 from tokenspool_worker.text.generation import Generation
 from tokenspool_worker.text.learning import learn_chat_format
-from tokenspool_worker.text.plan import Plan, can_resume, plan_job
+from tokenspool_worker.text.plan import Plan, can_resume
+from tokenspool_worker.text.planning import plan_job
 from tokenspool_worker.text.sampling import job_defaults
 
 

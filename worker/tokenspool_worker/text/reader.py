@@ -26,6 +26,8 @@ class Expectation:
     may_think: bool = True
     # The prompt has opened the thought.
     thinking: bool = False
+    # The prompt ends with the first words of that thought, or else of the answer.
+    begun: bool = False
     rules: CallRules | None = None
     schemas: Mapping[str, Schema] = field(default_factory=dict)
     grammars: CallGrammars | None = None
@@ -71,12 +73,14 @@ class Reader:
         self._cursor = cursor
         self._transcript = transcript
         self._context = context
-        self._thought = _Trimmer(transcript.reasoning.add, strips_start=True)
+        self._thought = _Trimmer(transcript.reasoning.add, strips_start=not (expected.begun and expected.thinking))
+        self._in_answer = expected.begun and not expected.thinking
         rules = expected.rules
         # The white space before a call is markup too.
         self._finds_strays = rules is not None and rules.strays == "anywhere"
         trims = self._finds_strays or self._format.padded
-        self._text = _Trimmer(transcript.text.add, strips_start=self._format.padded) if trims else None
+        padded = self._format.padded and not self._in_answer
+        self._text = _Trimmer(transcript.text.add, strips_start=padded) if trims else None
         self.enforcer: Enforcer | None = None
         if rules and expected.grammars and context:
             self.enforcer = (EagerEnforcer if rules.eager else Enforcer)(rules, expected.grammars, cursor, context)
@@ -128,7 +132,8 @@ class Reader:
     def _messages(self) -> Reading[None]:
         cursor, output = self._cursor, self._format
         while True:
-            if (self._expected.may_think and (yield from cursor.markup(output.thought_open))) or self.thinking:
+            may_think = self._expected.may_think and not self._in_answer
+            if (may_think and (yield from cursor.markup(output.thought_open))) or self.thinking:
                 yield from self._think()
                 yield from cursor.some_of(output.separator)
                 # White space belongs to a header, but only pads an answer.
@@ -159,11 +164,11 @@ class Reader:
         stops = calls.starts if calls else ()
         stops += ("\n",) if self._finds_strays else ()
         boundary = (output.thought_close.strip(), output.separator) if output.answer_open else ()
-        line_start = True
-        if cursor.cut_short and (output.answer_open or cursor.position in self.special):
+        line_start, self._in_answer = not self._in_answer, False
+        if line_start and cursor.cut_short and (output.answer_open or cursor.position in self.special):
             # A limit has cut a header or the thought's opening in two.
             return False
-        if output.answer_open and not (yield from cursor.markup(output.answer_open)):
+        if line_start and output.answer_open and not (yield from cursor.markup(output.answer_open)):
             if calls and (yield from calls.read(line_start=True)):
                 line_start = False
             elif not (yield from read_header(cursor, output)) and cursor.cut_short:

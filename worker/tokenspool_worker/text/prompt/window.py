@@ -28,7 +28,7 @@ class Tokens:
 
 @dataclass(frozen=True, slots=True)
 class Window:
-    """`max_tokens` is the request's own and must fit. `default_max_tokens` is the model's, and yields to the prompt."""
+    """`max_tokens` is the request's limit and `default_max_tokens` the model's. Both yield to the prompt."""
 
     context: int
     param: str
@@ -59,7 +59,7 @@ class Window:
             if tokens.exact or self.limit <= self.context:
                 tokens = Tokens.of(tokens.ids[-self.limit :])
         ids = tokens.ids
-        if len(ids) + (1 if self.max_tokens is None else self.max_tokens) > self.context:
+        if len(ids) + (self.max_tokens != 0) > self.context:
             if self.keep is None:
                 raise self._too_long(tokens)
             ids = self._truncate(tokens, self.keep)
@@ -78,28 +78,24 @@ class Window:
         return None
 
     def _truncate(self, tokens: Tokens, keep: int) -> list[int]:
+        """Clients send limits past any context, so the answer gets at most half of what `keep` leaves."""
+        if not 0 <= keep < self.context - 1:
+            raise Refusal(
+                "context_length_exceeded",
+                f"`truncate.keep` is {keep}, but the context of {self.context} tokens must also hold the prompt's end "
+                f"and an answer. Keep 0 to {self.context - 2}.",
+                param="truncate",
+            )
         answer = self.max_tokens
         if answer is None:
             answer = max(min(self.default_max_tokens or self.context, self.context // 4), 1)
-        room = self.context - answer
-        if room < 1:
-            raise self._too_long(tokens)
-        if not 0 <= keep < room:
-            raise Refusal(
-                "context_length_exceeded",
-                f"`truncate.keep` is {keep}, but the context of {self.context} tokens has room for {room} prompt "
-                f"tokens beside {answer} for the answer. Keep 0 to {room - 1}, or lower `max_tokens`.",
-                param="truncate",
-            )
+        room = self.context - min(answer, (self.context - keep) // 2)
         return tokens.ids[:keep] + tokens.ids[keep - room :]
 
     def _too_long(self, tokens: Tokens) -> Refusal:
-        about = "" if tokens.exact else "about "
-        message = f"This model's maximum context length is {self.context} tokens, but the prompt has "
-        message += f"{about}{tokens.count} tokens"
-        if self.max_tokens:
-            message += f" and `max_tokens` is {self.max_tokens}, which makes {about}{tokens.count + self.max_tokens}. "
-            message += "Shorten the prompt, lower `max_tokens`, or set `truncate`."
-        else:
-            message += ", which leaves no room for an answer. Shorten it, or set `truncate`."
+        count = f"{'' if tokens.exact else 'about '}{tokens.count}"
+        message = (
+            f"This model's maximum context length is {self.context} tokens, but the prompt has {count} tokens, "
+            "which leaves no room for an answer. Shorten it, or set `truncate`."
+        )
         return Refusal("context_length_exceeded", message, param=self.param)
