@@ -6,6 +6,7 @@ from pathlib import Path
 from bench.figures import Figure
 from bench.servers import default_stack
 from tests.support.agents import ClaudeCode
+from tests.support.fleet import ADMIN_KEY
 from tests.support.stack import TOOL_MODEL
 
 TURNS = ["Say hello.", "What is the capital of France?", "And of Italy?", "Thank you."]
@@ -13,7 +14,7 @@ TURNS = ["Say hello.", "What is the capital of France?", "And of Italy?", "Thank
 
 def figures():
     with default_stack() as stack, tempfile.TemporaryDirectory() as folder:
-        api = stack.api()
+        api = stack.api(admin_key=ADMIN_KEY, key=ADMIN_KEY)
         stack.worker(TOOL_MODEL, engine="auto", context=32768, kv_cache_mb=2048)
         api.http.patch(f"/admin/models/{TOOL_MODEL}/config", json={"defaults": {"temperature": 0}}).raise_for_status()
         agent = ClaudeCode(Path(folder), api, TOOL_MODEL)
