@@ -20,6 +20,7 @@ WORKER_FEATURES = frozenset(
         "continue_final_message",
         "min_tokens",
         "running_usage",
+        "stop_string",
         "stop_token_ids",
         "tokenize",
     }

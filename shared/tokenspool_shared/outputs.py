@@ -45,7 +45,7 @@ class Choice(Frozen):
     call_offsets: list[int] | None = Field(None, description="Where text follows a call: each call's place in `text`.")
     logprobs: list[TokenLogprob] | None = None
     finish_reason: FinishReason
-    stop_string: str | None = Field(None, description="The one that ended the answer. Older workers leave it out.")
+    stop_string: str | None = Field(None, description="The one that ended the answer.")
     tokens: int = 0
     reasoning_tokens: int = 0
     echoed: int = Field(0, description="How many characters of `text` are the prompt's.")

@@ -56,6 +56,10 @@ class Answer:
         return self._context.segment
 
     @property
+    def stop_string(self) -> str | None:
+        return self._stops.found if self.finish_reason == "stop_string" else None
+
+    @property
     def can_be_logged(self) -> bool:
         """Whether any worker that may continue this job could go on from here."""
         reader = self._reader

@@ -123,6 +123,7 @@ class Candidate:
             call_offsets=self._transcript.call_offsets(text, len(calls)),
             logprobs=self._logprobs if with_logprobs else None,
             finish_reason=self._answer.finish_reason,
+            stop_string=self._answer.stop_string,
             tokens=len(self._answer.token_ids),
             reasoning_tokens=self._answer.reasoning_tokens,
             echoed=len(self.prompt.echo or ""),

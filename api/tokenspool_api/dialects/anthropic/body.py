@@ -11,10 +11,11 @@ from tokenspool_api.dialects.sampling import StopStrings, TokenLimitOrZero
 from tokenspool_api.dialects.tools import Function, Name
 from tokenspool_api.http.bodies import Body, Items, Unsupported, unsupported
 from tokenspool_api.http.errors import missing
+from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import GenerateRequest, Grammar, Message
 from tokenspool_shared.settings.limits import LimitSettings
 
-_REFUSED: Unsupported = {**REFUSED_IN_CONVERSATION, "best_of": (1,), "compaction": (), "n": (1,), "thread": ()}
+_REFUSED: Unsupported = {**REFUSED_IN_CONVERSATION, "best_of": (1,), "compaction": (), "n": (1,)}
 
 
 class ToolDefinition(Body):
@@ -75,6 +76,10 @@ class CountTokensBody(ConversationBody):
 
     @classmethod
     def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if "thread" in fields:
+            # On this code, the tool loop of Anthropic's SDK goes on without a thread.
+            message = "`thread` is not supported. Leave it out, and send the whole conversation."
+            raise Refusal("thread_unsupported_request", message, param="thread")
         if isinstance(choice := fields.get("tool_choice"), dict) and choice.get("disable_parallel_tool_use"):
             fields["parallel_tool_calls"] = False
         if isinstance(metadata := fields.get("metadata"), dict):
@@ -126,4 +131,7 @@ class MessageBody(CountTokensBody):
     max_tokens: TokenLimitOrZero = Field(description="A ceiling. 0 only fills the prefix cache.")
 
     def options(self) -> dict[str, Any]:
-        return {"max_tokens": self.max_tokens}
+        return {"max_tokens": self.max_tokens, "stop": self.stop or []}
+
+    def needs(self) -> frozenset[str]:
+        return super().needs() | ({"stop_string"} if self.stop else set())

@@ -3,6 +3,7 @@
 from typing import Literal
 
 import orjson
+from pydantic import Field
 
 from tokenspool_api.dialects.replies import Piece, cached_tokens, choices_of, pieces_of, whole_event
 from tokenspool_api.http.bodies import parse_json
@@ -12,7 +13,6 @@ from tokenspool_shared.errors import Problem, Refusal
 from tokenspool_shared.frozen import Frozen
 from tokenspool_shared.store.jobs.records import JobRecord
 
-_STOP_REASONS = {"stop": "end_turn", "stop_string": "stop_sequence", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -29,6 +29,12 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+# The protocol wants each of these fields, even where it is null.
+_NO_STOP: Json = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
+_NO_USAGE: Json = {
+    **dict.fromkeys(("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens"), 0),
+    **dict.fromkeys(("cache_creation", "inference_geo", "output_tokens_details", "server_tool_use", "service_tier")),
+}
 # Clients drop a thinking block that has no signature. Nothing checks it when it comes back.
 _SIGNATURE = "unsigned"
 # Well within what the libraries that write a reply can nest.
@@ -40,6 +46,7 @@ class MessageError(Frozen):
     message: str
     param: str | None
     code: str
+    details: dict[str, str] = Field(description="`error_code` repeats `code`, where Anthropic's SDK looks for it.")
 
 
 class MessageErrorReply(Frozen):
@@ -51,7 +58,8 @@ def error_json(problem: Problem) -> bytes:
     kind = _ERROR_TYPES.get(problem.status, "api_error" if problem.status >= 500 else "invalid_request_error")
     # Agents know by these words that they must compact their conversation.
     cue = "prompt is too long: " if problem.code == "context_length_exceeded" else ""
-    error = MessageError(type=kind, message=cue + problem.message, param=problem.param, code=problem.code)
+    message, details = cue + problem.message, {"error_code": problem.code}
+    error = MessageError(type=kind, message=message, param=problem.param, code=problem.code, details=details)
     return orjson.dumps(MessageErrorReply(error=error).model_dump())
 
 
@@ -63,25 +71,28 @@ def _outline(record: JobRecord) -> Json:
         "role": "assistant",
         "model": record.model,
         "content": [],
-        "stop_reason": None,
-        "stop_sequence": None,
-        "usage": {"input_tokens": 0, "output_tokens": 0},
+        **_NO_STOP,
+        "usage": _NO_USAGE,
     }
 
 
 def _stop(record: JobRecord) -> Json:
     [choice] = choices_of(record)
-    is_full = choice.finish_reason == "length" and choice.tokens < record.envelope.options["max_tokens"]
-    reason = "model_context_window_exceeded" if is_full else _STOP_REASONS[choice.finish_reason]
-    return {"stop_reason": reason, "stop_sequence": choice.stop_string, "stop_details": None, "container": None}
+    asked = record.envelope.options
+    # Any other stop string is the model's own way to end its turn.
+    sequence = choice.stop_string if choice.stop_string in asked["stop"] else None
+    if choice.finish_reason == "length":
+        reason = "model_context_window_exceeded" if choice.tokens < asked["max_tokens"] else "max_tokens"
+    else:
+        reason = "tool_use" if choice.finish_reason == "tool_calls" else "stop_sequence" if sequence else "end_turn"
+    return _NO_STOP | {"stop_reason": reason, "stop_sequence": sequence}
 
 
 def _usage_and_timings(record: JobRecord) -> Json:
     """Anthropic's counts of input do not overlap: they add up to the prompt."""
-    usage = {
+    usage = _NO_USAGE | {
         "input_tokens": record.usage.prompt_tokens - cached_tokens(record),
         "cache_read_input_tokens": cached_tokens(record),
-        "cache_creation_input_tokens": 0,
         "output_tokens": record.usage.completion_tokens,
         "output_tokens_details": {"thinking_tokens": choices_of(record)[0].reasoning_tokens},
     }
@@ -98,10 +109,11 @@ def _input(arguments: str) -> Json:
 
 def _block(piece: Piece, text: str) -> Json:
     if piece.kind == "call":
-        return {"type": "tool_use", "id": piece.call_id, "name": piece.name, "input": _input(text)}
+        call = {"type": "tool_use", "id": piece.call_id, "name": piece.name}
+        return call | {"input": _input(text), "caller": {"type": "direct"}}
     if piece.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
-    return {"type": "text", "text": text}
+    return {"type": "text", "text": text, "citations": None}
 
 
 def render(record: JobRecord) -> Json:

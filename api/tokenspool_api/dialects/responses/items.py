@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tokenspool_api.dialects.replies import render_logprobs
+from tokenspool_api.dialects.replies import pieces_of, render_logprobs, whole_event
 from tokenspool_api.dialects.responses.tools import calls_by_name
 from tokenspool_api.dialects.tools import CustomInput
 from tokenspool_api.jobs.dialect import Json
@@ -50,26 +50,18 @@ class OutputItems:
     def take(self, event: Json) -> None:
         if "logprobs" in event:
             self._early_logprobs += render_logprobs(event["logprobs"])
-        if "reasoning" in event:
-            if self._open != "reasoning":
+        for piece in pieces_of(event):
+            if piece.call_id:
+                self._begin_call(piece.call_id, piece.name)
+            elif piece.kind == "reasoning" and self._open != "reasoning":
                 self._begin("reasoning", {"summary": [], "content": []})
-            self._add(event["reasoning"])
-        text, start, offsets = event["text"], 0, iter(event.get("call_offsets", ()))
-        for call in event.get("tool_calls", ()):
-            if "id" in call:
-                offset = next(offsets, len(text))
-                self._add_text(text[start:offset])
-                start = offset
-                self._begin_call(call["id"], call["function"]["name"])
-            arguments = call["function"]["arguments"]
-            if piece := self._custom.feed(arguments) if self._custom else arguments:
-                self._add(piece)
-        self._add_text(text[start:])
+            elif piece.kind == "text" and self._open != "message":
+                self._begin("message", {"role": "assistant", "content": []})
+            if text := self._custom.feed(piece.text) if self._custom and piece.kind == "call" else piece.text:
+                self._add(text)
 
     def take_whole(self, choice: Choice) -> None:
-        """Stands for the events of a finished choice."""
-        event = choice.model_dump(exclude_none=True)
-        self.take(event | {"tool_calls": [{"id": call["id"], "function": call} for call in event["tool_calls"]]})
+        self.take(whole_event(choice))
 
     def so_far(self) -> list[Json]:
         """The items as a reader of the events has them, the open one with its text up to now."""
@@ -85,12 +77,6 @@ class OutputItems:
             self._begin("message", {"role": "assistant", "content": []})
         self._end(status)
         return self.items
-
-    def _add_text(self, text: str) -> None:
-        if text:
-            if self._open != "message":
-                self._begin("message", {"role": "assistant", "content": []})
-            self._add(text)
 
     def _begin_call(self, call_id: str, name: str) -> None:
         call = self._calls.get(name, {"type": "function_call", "name": name})

@@ -41,7 +41,7 @@ def test_an_answer_has_its_text_its_reason_and_its_usage(ask, scripted):
     message = ask(say("Héllo\u2028"), system="Be brief.", metadata={"user_id": None}, service_tier="standard_only")
     assert (contents(message), message.stop_reason) == ([("text", "Héllo\u2028")], "end_turn")
     job = scripted.get({"id": message.id.replace("msg_", "job_")})
-    assert (job["result"]["id"], job["result"]["content"]) == (message.id, [{"type": "text", "text": "Héllo\u2028"}])
+    assert (job["result"]["id"], job["result"]["content"][0]["text"]) == (message.id, "Héllo\u2028")
     assert (message.usage.input_tokens, message.usage.output_tokens) == (job["usage"]["prompt_tokens"], 10)
 
 
@@ -50,6 +50,13 @@ def test_an_answer_ends_at_max_tokens(ask, count):
     message = ask("go", max_tokens=count, extra_body={"seed": 3})
     assert contents(message) == [("text", expected_text(3, count))] * bool(count)
     assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", count)
+
+
+def test_an_answer_names_the_sequence_that_stopped_it(ask):
+    message = ask(say("one, two; three"), stop_sequences=["three", "; "])
+    assert contents(message) == [("text", "one, two")]
+    assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "; ")
+    assert ask(say("one"), stop_sequences=["two"]).stop_sequence is None
 
 
 def test_thinking_text_and_calls_are_blocks_in_the_order_written(ask):

@@ -152,7 +152,7 @@ async def test_sampling_and_the_output_format_are_passed_on():
         ({"tool_choice": {"type": "tool"}}, "missing_parameter", "tool_choice.name"),
         ({"tool_choice": {"type": "any"}, "tools": [SEARCH]}, "invalid_value", "tool_choice"),
         ({"tool_choice": SEARCH | {"type": "tool"}, "tools": [SEARCH]}, "unsupported_parameter", "tool_choice"),
-        ({"thread": {"type": "create"}}, "unsupported_parameter", "thread"),
+        ({"thread": {"type": "create"}}, "thread_unsupported_request", "thread"),
         ({"n": 2}, "unsupported_parameter", "n"),
     ],
 )
