@@ -20,8 +20,8 @@ from tokenspool_shared.store.jobs.records import Submission
 from tokenspool_shared.text_files import LineSplitter, UnreadableText
 
 _SLICE_S = 0.001
-# Two names of one limit, so a line that gives either overrides a default of the other.
-_TOKEN_LIMITS = {"max_tokens", "max_completion_tokens"}
+# Names of one limit, so a line that gives any overrides a default under another.
+_TOKEN_LIMITS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 _MOST_ERRORS = 100
 
 

@@ -9,11 +9,15 @@ _PATH = re.compile(r"(?:/+v1(?=/))*/+(([^/]*).*)", re.DOTALL)
 
 
 class BaseUrls:
-    """A path's first name after any `/v1` tells whether its route is under `/v1`."""
+    """A path's first name after any `/v1` tells whether its route is under `/v1`.
+
+    Only what clients post to has other paths, and the list of models. A proxy may rely on the paths of the rest.
+    """
 
     def __init__(self, routes: Iterable[BaseRoute]) -> None:
-        paths = [_PATH.fullmatch(route.path) for route in routes if isinstance(route, Route)]
-        self._base_by_name = {path[2]: path[0][: path.start(1)] for path in paths if path and path[2]}
+        posted = [route.path for route in routes if isinstance(route, Route) and "POST" in (route.methods or ())]
+        paths = filter(None, map(_PATH.fullmatch, [*posted, "/v1/models"]))
+        self._base_by_name = {path[2]: path[0][: path.start(1)] for path in paths if path[2] not in ("", "admin")}
 
     def meant(self, path: str) -> str:
         parts = _PATH.fullmatch(path)

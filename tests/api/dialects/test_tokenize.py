@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.fleet import ADMIN_KEY, admin, ok
 from tests.support.processes import wait_until
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Où est Zürich? 🙂"}]
@@ -91,3 +92,11 @@ def test_counting_passes_a_full_queue_survives_its_worker_and_leaves_nothing(sta
         assert counted.result()["count"] == 4
     wait_until(lambda: not questions())
     assert len(api.http.get("/v1/jobs").json()["data"]) == len(jobs)
+
+
+def test_a_truncated_count_follows_the_models_stored_defaults(stack):
+    worker, api = stack.worker(context=100, wait=False), stack.api(admin_key=ADMIN_KEY)
+    worker.wait_ready()
+    ok(admin(api, "PATCH", "/models/scripted/config", {"max_tokens": 7}))
+    body = {"messages": [{"role": "user", "content": "a" * 200}], "truncate": {"keep": 3}}
+    assert post(api, "/tokenize", **body)["count"] == api.run(**body)["usage"]["prompt_tokens"] == 93

@@ -39,7 +39,12 @@ def test_a_base_url_works_with_any_number_of_v1(api, base):
     assert ok(api.http.get(f"{base}/models/scripted"))["id"] == "scripted"
     assert ok(api.http.post(f"{base}/tokenize", content=SAYS_HI))["count"] == 8
     assert ok(api.http.post(f"{base}/generate", json={"model": "scripted", "inputs": "[say:hi]"}))["generated_text"]
-    assert refusal(api.http.get(f"{base}/admin/keys")) == (403, "admin_key_required")
+    assert refusal(api.http.get(f"{base}/jobs", headers=bearer("wrong"))) == (401, "invalid_api_key")
+
+
+@pytest.mark.parametrize("path", ["/v1/admin/keys", "/v1/metrics", "/workers"])
+def test_an_operators_route_has_one_path(api, path):
+    assert refusal(api.http.get(path, headers=bearer(ADMIN_KEY))) == (404, "not_found")
 
 
 def test_any_other_base_url_is_told_the_right_one(api):

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.events import LoggedTokens, StartedEvent
-from tokenspool_shared.models import EngineLoad, ModelInfo
+from tokenspool_shared.models import EngineLoad, ModelConfig, ModelInfo
 from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest, Sampling
 from tokenspool_shared.store.jobs.claims import Claim, ClaimStore, Write
 from tokenspool_shared.tokenizing import Question, Tokenized
@@ -122,9 +122,9 @@ class GenerationLoop(Loop):
         message = f"The job lost its worker after part of its text was read, and {reason}. Submit it again."
         raise Refusal("cannot_continue", message, status=500)
 
-    def answer(self, question: Question) -> Tokenized:
+    def answer(self, question: Question, config: ModelConfig) -> Tokenized:
         def plan(request: GenerateRequest, info: ModelInfo) -> Plan:
-            return plan_job(request, Sampling(), self._chat, info)
+            return plan_job(request, config.defaults, self._chat, info)
 
         return answer_question(question, plan, self._tokenizer, self.info)
 

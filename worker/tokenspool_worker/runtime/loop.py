@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from tokenspool_shared.errors import Refusal
-from tokenspool_shared.models import EngineLoad
+from tokenspool_shared.models import EngineLoad, ModelConfig
 from tokenspool_shared.requests import JobRequest
 from tokenspool_shared.tokenizing import Question, Tokenized
 from tokenspool_worker.engines.interface import LoadedModel
@@ -30,7 +30,7 @@ class Loop(ABC):
     def join(self, attempt: Attempt, request: JobRequest) -> None:
         """Prepare a job on the calling thread and order it in, or raise `Refusal`."""
 
-    def answer(self, question: Question) -> Tokenized:
+    def answer(self, question: Question, config: ModelConfig) -> Tokenized:
         """Answer a question for the tokenizer on the calling thread, or raise `Refusal`."""
         raise Refusal("wrong_model_kind", "Only a model that generates text can tokenize.", param="model")
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from tokenspool_shared.errors import Problem, Refusal, StoreUnavailable
+from tokenspool_shared.models import ModelConfig
 from tokenspool_shared.store.fleet.questions import QuestionStore
 from tokenspool_shared.tokenizing import Answer, Question
 from tokenspool_worker.runtime.loop import Loop
@@ -31,13 +32,13 @@ class Questions:
 
     def _serve(self, question_id: str) -> None:
         with suppress(StoreUnavailable):
-            if (loop := self._loop()) and (question := self._store.read(question_id)):
-                self._store.answer(question_id, _answer(loop, question))
+            if (loop := self._loop()) and (asked := self._store.read(question_id)):
+                self._store.answer(question_id, _answer(loop, *asked))
 
 
-def _answer(loop: Loop, question: Question) -> Answer:
+def _answer(loop: Loop, question: Question, config: ModelConfig) -> Answer:
     try:
-        return loop.answer(question)
+        return loop.answer(question, config)
     except Refusal as refusal:
         return refusal.problem
     except Exception as error:

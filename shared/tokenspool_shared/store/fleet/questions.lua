@@ -20,7 +20,8 @@ function M.ask(args, question)
   end
   if #able == 0 then return features.older_process(args) end
   worker = worker or able[args.draw % #able + 1]
-  call('HSET', state, 'worker', worker, 'question', question)
+  local config = call('HGET', key('configs'), args.model) or '{}'
+  call('HSET', state, 'worker', worker, 'question', question, 'config', config)
   call('EXPIRE', state, KEPT_S)
   call('PUBLISH', key('control', worker), args.id)
   return true

@@ -6,6 +6,7 @@ from collections.abc import Set
 from pydantic import TypeAdapter
 
 from tokenspool_shared.features import by_process
+from tokenspool_shared.models import ModelConfig
 from tokenspool_shared.store.core import Script, key
 from tokenspool_shared.store.database import AsyncDatabase, Database
 from tokenspool_shared.store.features import OlderProcess
@@ -47,10 +48,13 @@ class QuestionStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def read(self, question_id: str) -> Question | None:
-        """A question, unless it is answered or nobody waits for it."""
-        question, answer = self._database.command("HMGET", key("question", question_id), "question", "answer")
-        return _QUESTIONS.validate_json(question) if question and not answer else None
+    def read(self, question_id: str) -> tuple[Question, ModelConfig] | None:
+        """A question with its model's config, unless it is answered or nobody waits for it."""
+        fields = ("question", "config", "answer")
+        question, config, answer = self._database.command("HMGET", key("question", question_id), *fields)
+        if answer or not question:
+            return None
+        return _QUESTIONS.validate_json(question), ModelConfig.model_validate_json(config)
 
     def answer(self, question_id: str, answer: Answer) -> None:
         self._database.run(_ANSWER, {"id": question_id}, answer.to_json())
