@@ -16,6 +16,7 @@ from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.features import older_process
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
+RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 PREFILL = {"messages": [*CHAT["messages"], {"role": "assistant", "content": "So"}], "max_tokens": 3}
 
 
@@ -52,6 +53,7 @@ def assert_refused(response, *causes):
         ("min_tokens", CHAT | {"min_tokens": 2}),
         ("stop_token_ids", CHAT | {"stop_token_ids": [7]}),
         ("cache_salt", CHAT | {"cache_salt": "s"}),
+        ("running_usage", CHAT | {"stream": True, "stream_options": RUNNING_USAGE}),
         ("continue_final_message", PREFILL | {"continue_final_message": True}),
     ],
 )

@@ -31,9 +31,9 @@ def write_of(claim, seq, text="", ending=None):
 
 
 class DirectWorker:
-    def __init__(self, store, name, slots, reserved):
+    def __init__(self, store, name, slots, reserved, features):
         self.name, self.slots, self.reserved = name, slots, reserved
-        self.features = WORKER_FEATURES
+        self.features = features
         self.claims = ClaimStore(store.database, name, name, LEASE)
         self._client = store.client
         self.control = store.client.pubsub()
@@ -62,8 +62,8 @@ class DirectStore:
         self.jobs = JobStore(self.async_database)
         self.workers = []
 
-    def worker(self, name, slots=1, reserved=0):
-        self.workers.append(DirectWorker(self, name, slots, reserved))
+    def worker(self, name, slots=1, reserved=0, features=WORKER_FEATURES):
+        self.workers.append(DirectWorker(self, name, slots, reserved, features))
         return self.workers[-1]
 
     def submit(self, submission):

@@ -33,7 +33,7 @@ _NUMERIC = (
     "maxProperties",
 )
 _ANNOTATIONS = {"title", "description"}
-_REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
 
 
 def enforceable_schema(schema: Schema, param: str) -> tuple[Schema, set[str]]:

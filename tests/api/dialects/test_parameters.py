@@ -53,6 +53,17 @@ def test_hints_give_the_same_answer(scripted, route):
     assert (hinted["text"], hinted["usage"]) == ("hi", without["usage"])
 
 
+@pytest.mark.parametrize("limit", [32_000, 2**53 - 1, 1e300, -1])
+def test_no_limit_on_output_is_too_high(scripted, limit):
+    asked = [
+        (CHAT, BODIES[CHAT] | {"max_completion_tokens": limit}),
+        *((route, BODIES[route] | {"max_tokens": limit}) for route in (CHAT, COMPLETION, MESSAGE)),
+        (RESPONSE, BODIES[RESPONSE] | {"max_output_tokens": limit}),
+        ("/generate", {"inputs": HI, "parameters": {"max_new_tokens": limit}}),
+    ]
+    assert [job_of(scripted, route, body)["text"] for route, body in asked] == ["hi"] * len(asked)
+
+
 @pytest.mark.parametrize("route", BODIES)
 def test_a_number_as_the_priority(scripted, route):
     assert job_of(scripted, route, BODIES[route] | {"priority": 5})["priority"] == "batch"
@@ -63,7 +74,7 @@ def test_a_batchs_lines_follow_the_same_rule(scripted):
         {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}]},
         {"role": "tool", "content": None},
     ]
-    changes = [HINTS, {"priority": -1, "cache_salt": "s"}, {"messages": history + user(HI)}]
+    changes = [HINTS, {"max_tokens": 32_000}, {"priority": -1, "cache_salt": "s"}, {"messages": history + user(HI)}]
     lines = [{"custom_id": str(index), "body": BODIES[CHAT] | change} for index, change in enumerate(changes)]
     batches = Batches(scripted)
     answers = batches.results(batches.run(lines, endpoint=CHAT)).values()

@@ -124,7 +124,7 @@ class GenerationLoop(Loop):
 
     def answer(self, question: Question, config: ModelConfig) -> Tokenized:
         def plan(request: GenerateRequest, info: ModelInfo) -> Plan:
-            return plan_job(request, config.defaults, self._chat, info)
+            return plan_job(request, job_defaults(info, config.defaults, None), self._chat, info)
 
         return answer_question(question, plan, self._tokenizer, self.info)
 

@@ -1,7 +1,10 @@
 """Rules of the store that only an exact order of calls can show."""
 
+import pytest
+
 from tests.support.direct_store import submission, write_of
 from tests.support.leftovers import leftovers
+from tokenspool_shared.errors import ProblemError
 
 
 def claim_all(worker):
@@ -121,3 +124,18 @@ def test_a_primary_without_the_job_does_not_vouch_for_it(store):
     store.submit(submission("job"))
     assert store.run(store.async_database.replicated(0, "job"))
     assert not store.run(store.async_database.replicated(0, "lost"))
+
+
+def test_a_job_goes_only_to_a_worker_with_its_features_and_a_loading_one_counts(store):
+    needs = frozenset({"min_tokens"})
+    store.submit(submission("job", needs=needs))
+    older = store.worker("older", features=())
+    assert claim_all(older) == {}
+    assert list(claim_all(store.worker("newer"))) == ["job"]
+
+    older.sync("loading")
+    with pytest.raises(ProblemError, match=r"`min_tokens`.*'older'"):
+        store.submit(submission("refused", needs=needs))
+    assert store.read("refused") is None
+    older.sync("draining")
+    assert store.submit(submission("accepted", needs=needs))[0] == "created"
