@@ -63,6 +63,10 @@ class ModelInfo(Frozen):
     # What the checkpoint recommends. It applies where the request and the model's stored config are silent.
     sampling_defaults: Sampling = Sampling()
 
+    def defaults_under(self, stored: Sampling) -> Sampling:
+        """What a job takes where its request is silent: the operator's `stored` values over the checkpoint's."""
+        return self.sampling_defaults.model_copy(update=stored.model_dump(exclude_none=True))
+
 
 class EngineLoad(Frozen):
     """How busy an engine is. While `full`, its worker is sent no more jobs."""

@@ -41,7 +41,7 @@ class Known(dict):
             "job_id": api.run,
             "file_id": lambda: batches.upload([line("a")]),
             # Its second line fails, which leaves something to retry.
-            "batch_id": lambda: batches.run([line("a"), line("b", "[fail:1]")]),
+            "batch_id": lambda: batches.run([line("a"), line("b", "[fail:0]")]),
             "response_id": lambda: post(api, "/v1/responses", **called | {"model": "scripted"}),
         }
 

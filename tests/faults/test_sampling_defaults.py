@@ -14,6 +14,7 @@ def tell(api, **body):
 def test_the_request_outranks_the_stored_config_which_outranks_the_checkpoint(start):
     api, worker = start(CHECKPOINT, api={"admin_key": ADMIN_KEY})
     assert workers(api)[worker.name]["details"]["sampling_defaults"]["temperature"] == 0.6
+    assert api.http.post("/v1/responses", json={"input": "[say:a]"}).json()["temperature"] == 0.6
     assert "temperature=0.6, top_k=20, max_tokens=500" in worker.log
     assert tell(api) == told(0.6, 20, 1)
     assert tell(api, temperature=0) == told(0, 20, 1)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.models import Alias, ModelConfig
-from tokenspool_shared.requests import Kind, wrong_kind
+from tokenspool_shared.requests import Kind, Sampling, wrong_kind
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.store.database import AsyncDatabase
 from tokenspool_shared.store.fleet.store import FleetStore, KnownModel
@@ -55,9 +55,10 @@ class Catalog:
             raise Refusal("model_not_found", message, param="model", status=404)
         raise self.not_found(name)
 
-    def config(self, model: str) -> ModelConfig:
-        """What was stored for a model when it was last resolved."""
-        return self._configs.get(model, _NO_CONFIG)
+    def defaults(self, name: str) -> Sampling:
+        """The sampling defaults of a model that was just resolved."""
+        info, stored = self._models[name].info, self._configs.get(name, _NO_CONFIG).defaults
+        return info.defaults_under(stored) if info else stored
 
     async def settle(self) -> None:
         """Wait until a change that was just stored holds in every API process."""

@@ -49,7 +49,7 @@ class JobBody(Body):
         """Translate, or raise `Refusal`."""
 
     def with_defaults(self, defaults: Sampling) -> Self:
-        """This body with its model's stored defaults filled in, for `options` that repeat the values in force."""
+        """This body with its model's defaults filled in, for `options` that repeat the values in force."""
         return self
 
     def options(self) -> dict[str, Any]:

@@ -94,7 +94,7 @@ class Intake:
             idempotency = _digest(f"{caller.owner}\0{idempotency_key}".encode())
             canonical = orjson.dumps(body.model_dump(mode="json"), option=orjson.OPT_SORT_KEYS)
             digest = _digest(body.dialect.encode() + canonical)
-        options = body.with_defaults(self._catalog.config(model).defaults).options()
+        options = body.with_defaults(self._catalog.defaults(model)).options()
         return Submission(
             model=model,
             owner=caller.owner,

@@ -41,12 +41,12 @@ def _obstacle(default: Sampling, model: LoadedGenerator) -> str | None:
 
 
 def job_defaults(info: ModelInfo, stored: Sampling, first: Sampling | None) -> Sampling:
-    """What a job takes where its request is silent: the operator's `stored` values over the checkpoint's.
+    """What a job takes where its request is silent.
 
     `first` is what an earlier attempt resolved to. It replaces both, so a value that it left neutral stays neutral.
     """
     if first is None:
-        return info.sampling_defaults.model_copy(update=stored.model_dump(exclude_none=True))
+        return info.defaults_under(stored)
     return first if "min_p" in info.capabilities else first.model_copy(update={"min_p": None})
 
 
