@@ -117,6 +117,24 @@ def test_an_old_api_process_is_seen_for_as_long_as_it_lives(mixed, release):
     wait_until(lambda: asyncio.run(look()) is None)
 
 
+def test_a_call_that_an_old_api_process_would_render_as_a_function_is_refused(mixed, release):
+    stack, api = mixed
+
+    def respond(tool):
+        return api.http.post(
+            "/v1/responses", json={"model": "other", "input": "go", "background": True, "tools": [tool]}
+        )
+
+    old, custom = stack.api(env=release, models=["other"]), {"type": "custom", "name": "edit"}
+    wait_until(lambda: respond(custom).is_error)
+    assert_refused(respond({"type": "namespace", "name": "maps", "tools": [custom]}), "tool_types", "an API process")
+    assert_refused(api.http.post("/v1/jobs", json=CHAT | {"model": "other", "tools": [custom]}), "tool_types")
+    hosted = respond({"type": "web_search"}).json()
+    assert old.http.get(f"/v1/responses/{hosted['id']}").json()["tools"] == []
+    old.kill()
+    wait_until(lambda: respond(custom).is_success)
+
+
 def test_an_idempotency_key_names_one_job_in_both_releases(mixed, release):
     stack, api = mixed
     old = stack.api(env=release, models=["other"])

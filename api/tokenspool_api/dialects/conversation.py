@@ -115,6 +115,7 @@ class ConversationBody(SamplingBody):
             raise Refusal("invalid_value", message, param="add_generation_prompt")
         if self.add_generation_prompt is False and not self.continue_final_message:
             variables["add_generation_prompt"] = False
+        functions = self.functions_offered()
         request = await self.generation(
             limits,
             max_tokens,
@@ -123,13 +124,13 @@ class ConversationBody(SamplingBody):
             template_kwargs=variables | (self.chat_template_kwargs or {}),
             parallel_tool_calls=self.parallel_tool_calls,
             continue_final_message=self.continue_final_message,
-            **tool_fields(self.functions_offered(), self.tools_allowed()),
+            **tool_fields(functions, self.tools_allowed()),
         )
-        return await _with_enforceable_tools(request)
+        return await _with_enforceable_tools(request, functions)
 
 
-async def _with_enforceable_tools(request: GenerateRequest) -> GenerateRequest:
-    tools, unenforced = list(request.tools), request.unenforced
+async def _with_enforceable_tools(request: GenerateRequest, functions: list[Function]) -> GenerateRequest:
+    tools, unenforced = list(request.tools), request.unenforced.union(*(each.unenforced for each in functions))
     for index, tool in enumerate(request.tools):
         if tool.parameters and _is_enforced(tool, request):
             if tool.parameters.get("type", "object") != "object":

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
 from pydantic import AliasChoices, Field
@@ -37,6 +37,13 @@ class Function(_Callable):
     parameters: Schema | None = Field(None, validation_alias=AliasChoices("parameters", "arguments"))
     strict: bool = Field(False, description="Enforce `parameters` under `auto` too. A forced call always follows them.")
 
+    # What the client asked of this tool that is only shown to the model.
+    unenforced: ClassVar[frozenset[str]] = frozenset()
+
+
+class _LarkFunction(Function):
+    unenforced = frozenset({"lark"})
+
 
 class InputFormat(Body):
     """Chat nests the grammar, and Responses lays its fields out here."""
@@ -66,7 +73,8 @@ class CustomTool(_Callable):
             else:
                 text["description"] += f" It must follow this Lark grammar:\n{grammar.definition}"
         parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return Function(name=self.name, description=self.description, parameters=parameters, strict="pattern" in text)
+        kind = _LarkFunction if grammar.type == "grammar" and grammar.syntax == "lark" else Function
+        return kind(name=self.name, description=self.description, parameters=parameters, strict="pattern" in text)
 
 
 class ToolSpec(Body):

@@ -110,7 +110,9 @@ async def test_a_choice_finds_a_tool_of_any_type(choice, shown, forced):
 async def test_the_model_is_told_of_a_namespace_a_grammar_and_added_tools():
     lark = EDIT | {"format": {"type": "grammar", "syntax": "lark", "definition": 'start: "go"'}}
     items = [{"type": "additional_tools", "role": "developer", "tools": [GROUP]}, *user("a")]
-    edit, *group = (await request_of(ResponseBody, input=items, tools=[lark])).tools
+    request = await request_of(ResponseBody, input=items, tools=[lark])
+    edit, *group = request.tools
+    assert request.unenforced == {"lark"}
     assert 'start: "go"' in edit.parameters["properties"]["input"]["description"]
     assert ["Knows places." in tool.description for tool in group] == [True, False]
 

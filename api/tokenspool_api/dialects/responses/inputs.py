@@ -112,10 +112,14 @@ async def history(response_id: str, jobs: JobStore, owner: str | None) -> list[M
     if not isinstance(request, GenerateRequest) or request.messages is None:
         raise response_not_found(response_id, param)
     [choice] = record.output.choices
-    answer = Message(
-        role="assistant", content=choice.text, reasoning=choice.reasoning, tool_calls=choice.tool_calls or None
-    )
-    return [*request.messages[1 if record.envelope.options["instructions"] else 0 :], answer]
+    messages = request.messages[1 if record.envelope.options["instructions"] else 0 :]
+    start = messages.pop() if request.continue_final_message and messages else Message(role="assistant")
+    answer = {
+        "content": start.content + choice.text,
+        "reasoning": choice.reasoning or start.reasoning,
+        "tool_calls": choice.tool_calls or None,
+    }
+    return [*messages, start.model_copy(update=answer)]
 
 
 async def dereferenced(items: list[InputItem], jobs: JobStore, owner: str | None) -> list[InputItem]:
