@@ -1,13 +1,14 @@
 """Histories as clients send them, on every chat template in `trl`."""
 
 import json
+from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from tests.worker.text.scripts import HELLO, PieceTokenizer, make_job
 from tests.worker.text.templates import ALL, TOOLS, job_for, tokenizer_for
 
-OSLO = '{"city": "Oslo"}'
 
 
 def say(role, content, **fields):
@@ -101,3 +102,9 @@ def test_a_template_with_no_system_role_gets_the_tools_in_the_first_turn():
 def test_earlier_arguments_that_cannot_be_read_stay_text(name, arguments):
     reply = say("assistant", "", tool_calls=[{"id": "a", "name": "time", "arguments": arguments}])
     assert json.dumps(arguments) in job_for(name, messages=[*HELLO, reply]).prompt
+
+
+def test_smollm3_lists_the_tools_itself_and_keeps_earlier_calls():
+    template = Path(hf_hub_download("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja")).read_text(encoding="utf-8")
+    prompt = make_job(PieceTokenizer(template=template), tools=TOOLS, messages=ANSWERED).prompt
+    assert [text in prompt for text in ("Today", "Bergen", "Quito", "Sun1", "You have these")] == [True] * 4 + [False]

@@ -192,6 +192,12 @@ def test_a_few_words_may_lead_to_a_call_and_words_after_it_end_the_turn(mode):
     assert (choice.text, calls_of(choice), choice.finish_reason, len(model.sequences)) == ("", ONE, "tool_calls", 1)
 
 
+def test_a_valid_call_may_be_indented():
+    text = "<tool_call>\n" + json.dumps({"name": "book", "arguments": BOOKING}, indent=4)
+    model = Model(job_for("qwen2_5", tools=[RICH]), text)
+    assert (calls_of(model.run()[1]), len(model.sequences)) == ([("book", BOOKING)], 1)
+
+
 def test_required_calls_end_after_sixteen():
     choice = Model(job_for("qwen2_5", tool_choice="required"), f"<tool_call>{TIME}</tool_call>" * 20).run()[1]
     assert (len(choice.tool_calls), choice.finish_reason) == (16, "tool_calls")

@@ -18,7 +18,7 @@ from tokenspool_worker.text.tools.values import QUOTES, types_of_value
 
 # White space is bounded, since a small model would pad for ever.
 _PREAMBLE = r"""ANY: /(?s:.*)/
-WS: /[ \t\r\n]{1,40}/
+WS: /[ \t]{1,2}| ?\n\n?[ \t]{0,24}/
 KEY: /[A-Za-z_][A-Za-z0-9_]*/"""
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # llguidance keeps a rule's parameter in 64 bits.
