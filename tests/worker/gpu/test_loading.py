@@ -39,7 +39,7 @@ def test_the_card_is_usable_and_reports_its_memory():
     [
         {},
         pytest.param({"device": "auto"}, marks=needs_cuda),
-        pytest.param({"engine_option": {"device_map": "auto"}}, marks=needs_cuda),
+        pytest.param({"device": "auto", "engine_option": {"device_map": "auto"}}, marks=needs_cuda),
     ],
     ids=str,
 )

@@ -17,9 +17,9 @@ from tokenspool_shared.requests import Grammar, Sampling
 # What a user may count on. docs/engines.md has the same table.
 EVERYWHERE = {"logprobs", "logit_bias", "min_p", "json_schema", "choice"}
 CAPABILITIES = {
-    "transformers": EVERYWHERE | {"regex", "prompt_logprobs", "resume_grammar", "resume_penalties"},
-    "vllm": EVERYWHERE | {"regex", "prompt_logprobs"},
-    "exllamav2": EVERYWHERE | {"regex", "resume_grammar", "resume_penalties"},
+    "transformers": EVERYWHERE | {"regex", "lark", "prompt_logprobs", "resume_grammar", "resume_penalties"},
+    "vllm": EVERYWHERE | {"regex", "lark", "prompt_logprobs"},
+    "exllamav2": EVERYWHERE | {"regex", "lark", "resume_grammar", "resume_penalties"},
     "llama-server": EVERYWHERE | {"resume_penalties"},
 }
 SCHEMA = {

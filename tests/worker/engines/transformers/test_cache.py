@@ -29,3 +29,13 @@ def test_a_chosen_context_that_cannot_fit_stops_the_start(context, kv_cache_mb):
 
 def test_a_chosen_context_stretches_the_default_budget():
     assert plan_cache(ModelSettings(context=2048), CacheRoom(100 * MB, 200 * MB), 2048, 16, MB // 16).pages == 128
+
+
+def test_gpus_with_nearly_the_same_free_memory_serve_one_context():
+    def context(free):
+        room = CacheRoom(free * MB, free * MB, from_free_memory=True)
+        return plan_cache(ModelSettings(), room, 40_000, 16, MB // 16).context
+
+    assert {context(free) for free in (1680, 1688, 1704)} == {24_576}
+    assert context(2600) == 40_000
+    assert all(2 / 3 * 16 * free < context(free) <= 16 * free for free in range(1, 2500, 7))

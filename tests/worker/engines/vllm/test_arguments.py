@@ -6,14 +6,9 @@ import pytest
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
-from tokenspool_worker.engines.vllm.arguments import check_parallel_sizes, engine_arguments, steady_context
+from tokenspool_worker.engines.vllm.arguments import check_parallel_sizes, engine_arguments
 
 SHAPE = {"heads": 28, "kv_heads": 4, "layers": 6}
-
-
-def test_gpus_with_nearly_the_same_free_memory_serve_one_context():
-    assert {steady_context(fitted) for fitted in (27_008, 27_264, 26_880)} == {24_576}
-    assert all(2 / 3 * fitted < steady_context(fitted) <= fitted for fitted in range(1, 70_000))
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,15 @@ def require_gpu(index: int, wanted_by: str) -> None:
         )
 
 
+def steady_context(fitted: int) -> int:
+    """Rounds a context down to a power of two, or one and a half times one.
+
+    Free memory differs a little between identical GPUs, and a job that fits one worker should fit the next.
+    """
+    step = 1 << max(0, fitted.bit_length() - 2)
+    return fitted // step * step
+
+
 def usable_cores(cores: int, quota: Path = _CONTAINER_QUOTA) -> int:
     """A container sees all of its host's cores, and threads past its quota only get it throttled."""
     if hasattr(os, "sched_getaffinity"):

@@ -11,6 +11,7 @@ import torch
 
 from tokenspool_shared.errors import StartError
 from tokenspool_shared.settings.model import ModelSettings
+from tokenspool_worker.engines.support.devices import steady_context
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class CacheRoom:
 
     usual: int
     most: int
+    from_free_memory: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +73,8 @@ def plan_cache(settings: ModelSettings, room: CacheRoom, context: int, page_size
         )
         if settings.context or not pages:
             raise StartError(f"{shortfall} Raise `kv_cache_mb`, lower `context` or use a smaller model.")
+        if room.from_free_memory and not settings.kv_cache_mb:
+            held = steady_context(held)
         log.warning("%s The context is lowered to %d; raise `kv_cache_mb` for more.", shortfall, held)
     return CachePlan(pages, min(context, held), pages * page_bytes)
 
@@ -79,7 +83,7 @@ def cache_room(devices: Collection[torch.device], weights_bytes: int) -> CacheRo
     if gpus := [device for device in devices if device.type == "cuda"]:
         # Layers are spread about evenly, and the rest is left for activations and logits.
         free = min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus) * len(gpus)
-        return CacheRoom(usual=int(0.75 * free), most=int(0.9 * free))
+        return CacheRoom(usual=int(0.75 * free), most=int(0.9 * free), from_free_memory=True)
     # From the total, not from what is free now, so that like machines give a model the same context.
     spare = max(256 * MB, _total_memory() - weights_bytes - _OVERHEAD)
     return CacheRoom(usual=min(spare // 3, _USUAL_ON_CPU), most=spare)

@@ -56,16 +56,6 @@ def refused_settings(settings: ModelSettings) -> list[str]:
     return [name for name in names if getattr(settings, name) != ModelSettings.model_fields[name].default]
 
 
-def steady_context(fitted: int) -> int:
-    """Rounds a context down to a power of two, or one and a half times one.
-
-    vLLM fits the context to the memory that is free, which differs a little between identical GPUs. A job that fits
-    one worker should fit the next.
-    """
-    step = 1 << max(0, fitted.bit_length() - 2)
-    return fitted // step * step
-
-
 def engine_options(settings: ModelSettings) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in settings.engine_option.items()}
 

@@ -12,14 +12,13 @@ from tokenspool_worker.checkpoints.defaults import read_defaults
 from tokenspool_worker.checkpoints.sources import Source, fetch_model
 from tokenspool_worker.engines.interface import LoadedGenerator
 from tokenspool_worker.engines.support.checks import check_generator, choose_speculation, gpu_index
-from tokenspool_worker.engines.support.devices import require_gpu
+from tokenspool_worker.engines.support.devices import require_gpu, steady_context
 from tokenspool_worker.engines.vllm.arguments import (
     check_parallel_sizes,
     check_settings,
     checkpoint_format,
     engine_arguments,
     engine_options,
-    steady_context,
 )
 from tokenspool_worker.text.hub_tokenizer import load_tokenizer
 
