@@ -11,6 +11,7 @@ Capability = Literal[
     "prompt_logprobs",
     "logit_bias",
     "min_p",
+    "min_tokens",
     "json_schema",
     "regex",
     "choice",

@@ -150,9 +150,10 @@ def check_conflicts(request: GenerateRequest) -> None:
         raise Refusal("unsupported_parameter", "`suffix` goes with `prompt`, not with `messages`.", param="suffix")
     if request.suffix and request.echo:
         raise Refusal("unsupported_parameter", "`echo` cannot go with `suffix`. Leave one out.", param="echo")
-    if request.sampling.ignore_eos and (request.grammar or request.tool_choice == "required"):
-        message = "`ignore_eos` cannot go with structured output, which ends with an end token. Leave it out."
-        raise Refusal("unsupported_parameter", message, param="ignore_eos")
+    for name, value in (("ignore_eos", request.sampling.ignore_eos), ("min_tokens", request.min_tokens)):
+        if value and (request.grammar or request.tool_choice == "required"):
+            message = f"`{name}` cannot go with structured output, which ends with an end token. Leave it out."
+            raise Refusal("unsupported_parameter", message, param=name)
     for name in ("messages", "tools"):
         if name in request.template_kwargs:
             message = f"`chat_template_kwargs` cannot set `{name}`. Use the request's own `{name}`."

@@ -81,6 +81,8 @@ class Script:
                 tokens.append(self.say[self.count % len(self.say)])
             else:
                 tokens.append(token_at(request.sampling.seed, request.choice, self.count))
+            if self.count < request.min_tokens and tokens[-1] in request.end_ids | request.stop_ids:
+                tokens[-1] = ord("_")
             self.count += 1
             if tokens[-1] in request.end_ids and not request.ignore_eos:
                 finish = "stop"

@@ -62,6 +62,10 @@ class ModelSettings(Settings):
         None, ge=0, le=1, description="Stop drafting below this confidence of the draft model. By default, it adapts."
     )
     chat_template: str | None = Field(None, description="A built-in template's name, or a Jinja file.")
+    special_tokens_in_messages: bool = Field(
+        False,
+        description="Read a special token written in a message as that token. Any text can then forge a turn.",
+    )
     checkpoint_defaults: bool = Field(
         True, description="Take sampling defaults from the checkpoint's `generation_config.json` or GGUF metadata."
     )

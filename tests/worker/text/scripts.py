@@ -44,7 +44,7 @@ class PieceTokenizer(ByteTokenizer):
 
     @cached_property
     def chat(self):
-        return learn_chat_format(self)
+        return learn_chat_format(self).escaping(INFO.vocab_size)
 
     @cached_property
     def vocabulary(self):
@@ -133,7 +133,11 @@ def make_job(tokenizer=None, *, defaults=None, info=None, **fields):
         fields.setdefault("messages", HELLO)
     request = GenerateRequest(seed=7, **fields)
     tokenizer = tokenizer or PieceTokenizer()
-    chat = tokenizer.chat if isinstance(tokenizer, PieceTokenizer) else learn_chat_format(tokenizer)
+    chat = (
+        tokenizer.chat
+        if isinstance(tokenizer, PieceTokenizer)
+        else learn_chat_format(tokenizer).escaping(INFO.vocab_size)
+    )
     plan = plan_job(request, Sampling(**defaults or {}), chat, INFO.model_copy(update=info))
     stored = Plan.model_validate_json(plan.to_json())
     assert stored == plan

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.worker.text.scripts import INFO, PieceTokenizer, make_job, refusal_of
+from tests.worker.text.scripts import INFO, PieceTokenizer, make_job, refusal_of, settled
 from tokenspool_worker.text.plan import can_resume
 
 SMALL = {"context": 12}
@@ -90,6 +90,7 @@ def test_a_hopeless_prompt_is_refused_after_reading_only_its_start():
         ({"messages": []}, "messages"),
         ({"sampling": {"logit_bias": {60_000: 1}}}, "logit_bias"),
         ({"sampling": {"logit_bias": {1: float("nan")}}}, "logit_bias"),
+        ({"stop_token_ids": [60_000]}, "stop_token_ids"),
         ({"n": 0}, "n"),
         ({"n": 3, "best_of": 2}, "best_of"),
         ({"prompt_limit": 0}, "truncate"),
@@ -107,6 +108,8 @@ def test_bad_values_are_refused_by_name(fields, param):
         ({"logprobs": 0}, "logprobs"),
         ({"logprobs": 0, "echo": True, "info": {"capabilities": {"logprobs"}}}, "echo"),
         ({"best_of": 2}, "best_of"),
+        ({"min_tokens": 2}, "min_tokens"),
+        ({"min_tokens": 2, "grammar": {"regex": "a"}, "info": {}}, "min_tokens"),
         ({"sampling": {"min_p": 0.1}}, "min_p"),
         ({"sampling": {"logit_bias": {1: 1}}}, "logit_bias"),
         ({"sampling": {"engine_sampling": {"typical_p": 0.5}}}, "typical_p"),
@@ -145,6 +148,8 @@ def test_template_arguments_reach_the_template():
         ({"sampling": {"repetition_penalty": 1.2, "presence_penalty": 0}}, NOTHING, True),
         ({}, {"fingerprint": "two"}, False),
         ({}, {"context": 100}, False),
+        ({"min_tokens": 2}, NOTHING, False),
+        ({"min_tokens": 2}, {"capabilities": {"min_tokens"}}, True),
         ({"grammar": {"regex": "a"}}, {"capabilities": {"resume_penalties"}}, False),
         ({"grammar": {"regex": "a"}}, {"capabilities": {"resume_grammar"}}, True),
         ({"sampling": {"frequency_penalty": 1}}, {"capabilities": {"resume_grammar"}}, False),
@@ -153,3 +158,37 @@ def test_template_arguments_reach_the_template():
 )
 def test_a_job_resumes_only_where_its_state_can_be_restored(fields, other, expected):
     assert can_resume(make_job(**fields).plan, INFO.model_copy(update=other)) is expected
+
+
+@pytest.mark.parametrize(("min_tokens", "text"), [(0, "a"), (2, "a"), (3, "a, b"), (6, "a, b, c")])
+def test_a_stop_string_counts_only_after_min_tokens(min_tokens, text):
+    assert settled(make_job(prompts=["p"], stop=[", "], min_tokens=min_tokens), list(b"a, b, c, d")).text == text
+
+
+def test_min_tokens_yields_to_the_limit():
+    (sequence,) = make_job(prompts=["abc"], min_tokens=50, info=SMALL).start().sequences(1, "")
+    assert sequence.min_tokens == sequence.max_tokens == 9
+
+
+@pytest.mark.parametrize("fields", [{}, {"sampling": {"ignore_eos": True}}, {"prompts": ["p"]}])
+def test_a_stop_token_ends_the_answer_and_is_left_out(fields):
+    choice = settled(make_job(stop_token_ids=[ord("c")], **fields), list(b"abcd"))
+    assert (choice.text, choice.tokens, choice.finish_reason) == ("ab", 3, "stop")
+
+
+def test_a_requests_salt_only_divides_its_owners_cache():
+    pairs = [("ab", None), ("a", "b"), ("", "ab"), ("a", None), ("b", "b"), ("a", "c")]
+    salts = [make_job(cache_salt=salt).start().sequences(1, owner)[0].cache_salt for owner, salt in pairs]
+    assert len(set(salts)) == len(pairs)
+
+
+@pytest.mark.parametrize("fields", [{"min_tokens": 1}, {"stop_token_ids": [1]}, {"cache_salt": "s"}])
+def test_a_worker_of_format_1_is_kept_from_a_plan_whose_options_it_would_ignore(fields):
+    assert make_job(prompts=["p"], **fields).plan.fingerprint != INFO.fingerprint
+
+
+def test_the_model_sees_a_schema_unless_it_is_open():
+    schema = {"type": "object", "properties": {"country": {"type": "string", "description": "ISO country code"}}}
+    assert '"description": "ISO country code"' in make_job(grammar={"json_schema": schema}).prompt
+    for grammar in ({"json_schema": {}}, {"json_schema": {"type": "object"}}, {"regex": "a"}):
+        assert make_job(grammar=grammar).prompt == make_job().prompt

@@ -56,6 +56,11 @@ class SequenceRequest:
     priority: int = 1
     # Sequences share cached prefixes only under the same salt.
     cache_salt: str = ""
+    # The caller ends the sequence at one of these, whatever `ignore_eos` says. The engine need not.
+    stop_ids: frozenset[int] = frozenset()
+    # None of `end_ids` and `stop_ids` is drawn until the output, with `output_ids`, has so many tokens.
+    # It is at most `max_tokens`, and 0 under a grammar or without the capability of this name.
+    min_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from tokenspool_shared.errors import Refusal
 from tokenspool_shared.events import LoggedTokens, StartedEvent
 from tokenspool_shared.models import EngineLoad, ModelConfig, ModelInfo
 from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest, Sampling
+from tokenspool_shared.settings.worker import WorkerSettings
 from tokenspool_shared.store.jobs.claims import Claim, ClaimStore, Write
 from tokenspool_shared.tokenizing import Question, Tokenized
 from tokenspool_worker.engines.interface import LoadedGenerator, SequenceRequest, Update
@@ -46,12 +47,18 @@ class _Member:
 
 class GenerationLoop(Loop):
     def __init__(
-        self, model: LoadedGenerator, name: str, store: ClaimStore, writer: Writer, on_full_change: Callable[[], None]
+        self,
+        model: LoadedGenerator,
+        settings: WorkerSettings,
+        store: ClaimStore,
+        writer: Writer,
+        on_full_change: Callable[[], None],
     ) -> None:
-        super().__init__(model, name, writer)
+        super().__init__(model, settings.name, writer)
         self._engine = model.engine
         self._tokenizer = model.tokenizer
-        self._chat = learn_chat_format(model.tokenizer)
+        chat = learn_chat_format(model.tokenizer)
+        self._chat = chat if settings.special_tokens_in_messages else chat.escaping(model.info.vocab_size)
         self._store = store
         self._on_full_change = on_full_change
         self._by_sequence: dict[str, _Member] = {}

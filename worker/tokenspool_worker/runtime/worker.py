@@ -125,7 +125,7 @@ class Worker:
         model = load_model(settings.model_copy(update={"engine": selection.engine}))
         loop: Loop
         if isinstance(model, LoadedGenerator):
-            loop = GenerationLoop(model, settings.name, self._store, self._writer, self._heartbeat.nudge)
+            loop = GenerationLoop(model, settings, self._store, self._writer, self._heartbeat.nudge)
         else:
             loop = EncodingLoop(model, settings.name, self._writer, settings.step_tokens or _ENCODER_STEP_TOKENS)
         self._spawn("engine", loop.run)

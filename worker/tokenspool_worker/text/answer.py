@@ -36,6 +36,7 @@ class Answer:
         self._transcript = transcript
         self._max_tokens = prompt.max_tokens
         self._end_ids = frozenset(() if plan.sampling.ignore_eos else plan.end_ids)
+        self._stop_ids = frozenset(plan.stop_ids)
         self._stops = Scanner(plan.stop)
         self._turn_ends = expected.turn_ends if expected else frozenset()
         self._cursor = Cursor()
@@ -79,7 +80,7 @@ class Answer:
         reader = self._reader
         if reader and reader.thinking:
             self.reasoning_tokens = len(self.token_ids)
-        ending: FinishReason | None = "stop" if token_id in self._end_ids else None
+        ending: FinishReason | None = "stop" if token_id in self._end_ids or token_id in self._stop_ids else None
         if ending:
             stands = self._read(self._stops.flush())
         else:
@@ -89,9 +90,13 @@ class Answer:
                 start = self._cursor.length + len(self._stops.held)
                 reader.special.update(range(start, start + len(piece)))
             text, after_stop = self._stops.push(piece)
+            while after_stop is not None and len(self.token_ids) <= self._plan.min_tokens:
+                text += self._stops.found or ""
+                more, after_stop = self._stops.push(after_stop)
+                text += more
             stands, ending = self._read(text), None if after_stop is None else "stop_string"
         # A model that ends its turn while it owes a call or an answer is made to go on.
-        ends_turn = ending == "stop" or self._stops.found in self._turn_ends
+        ends_turn = token_id in self._end_ids if ending == "stop" else self._stops.found in self._turn_ends
         if ending and stands and (not ends_turn or self._read(END)):
             self.finish(ending)
         elif reader and reader.over:

@@ -76,6 +76,9 @@ class Generation:
         """What the engine must run to finish the job."""
         plan = self._plan
         sampling = engine_params(plan.sampling, self._request.seed)
+        if self._request.cache_salt:
+            # No owner's name holds a NUL, so no salt can stand for another owner's.
+            cache_salt += "\0" + self._request.cache_salt
         requests = []
         for index, candidate in enumerate(self._candidates):
             if candidate.finished:
@@ -95,6 +98,7 @@ class Generation:
                 prompt_logprobs=prompt_logprobs,
                 priority=priority,
                 cache_salt=cache_salt,
+                stop_ids=frozenset(plan.stop_ids),
             )
             requests.append(self._run(candidate, request))
         return requests
@@ -128,6 +132,7 @@ class Generation:
             output_ids=tuple(candidate.context_ids),
             grammar=segment.grammar,
             grammar_from=segment.start,
+            min_tokens=0 if segment.grammar else min(self._plan.min_tokens, request.max_tokens),
         )
         self._runs[request.id] = _Run(candidate, segment, request, follows)
         return request

@@ -34,6 +34,9 @@ class Plan(Frozen):
     sampling: Sampling = Sampling()
     end_ids: list[int] = []
     stop: list[str] = []
+    # The request's own end tokens, which `ignore_eos` does not lift.
+    stop_ids: list[int] = []
+    min_tokens: int = 0
     # Set also where only `best_of` needs them.
     logprobs: int | None = None
     # Binds from the first token.
@@ -81,7 +84,7 @@ class Plan(Frozen):
 
 def can_resume(plan: Plan, info: ModelInfo) -> bool:
     """Whether this model can go on from the tokens that an earlier attempt logged."""
-    needs = set()
+    needs = {"min_tokens"} if plan.min_tokens else set()
     if plan.grammar or plan.answer_grammar:
         needs.add("resume_grammar")
     if (rules := plan.reading()[1]) and rules.enforces:

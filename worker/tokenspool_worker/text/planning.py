@@ -30,6 +30,7 @@ def plan_job(request: GenerateRequest, defaults: Sampling, chat: ChatFormat, inf
     if grammar and grammar.json_schema:
         grammar = Grammar(json_schema=closed(grammar.json_schema))
     _check_capabilities(request, grammar, info)
+    check_token_ids(request.stop_token_ids, info, "stop_token_ids")
     if grammar or (rules and rules.required):
         sampling = sampling.model_copy(update={"ignore_eos": None})
     window = Window(
@@ -46,6 +47,8 @@ def plan_job(request: GenerateRequest, defaults: Sampling, chat: ChatFormat, inf
         candidates=candidates,
         sampling=sampling,
         stop=request.stop,
+        stop_ids=request.stop_token_ids,
+        min_tokens=request.min_tokens,
         logprobs=(request.logprobs or 0) if candidates > request.n else request.logprobs,
         grammar=grammar,
         calls=rules,
@@ -68,6 +71,8 @@ def _count_candidates(request: GenerateRequest, info: ModelInfo) -> int:
 
 
 def _check_capabilities(request: GenerateRequest, grammar: Grammar | None, info: ModelInfo) -> None:
+    if request.min_tokens:
+        require_capability(info, "min_tokens", "min_tokens")
     if request.logprobs is not None:
         require_capability(info, "logprobs", "logprobs")
         if request.echo:
@@ -83,7 +88,7 @@ def _check_capabilities(request: GenerateRequest, grammar: Grammar | None, info:
 
 def _plan_chat(plan: Plan, request: GenerateRequest, window: Window, chat: ChatFormat, info: ModelInfo) -> Plan:
     tokenizer, output = chat.renderer.tokenizer, chat.output
-    prompt = render_prompt(request, chat)
+    prompt = render_prompt(chat.escaper.escape(request) if chat.escaper else request, chat)
     text, opened = prompt.text, prompt.in_thought
     if prompt.begun and not opened and (plan.grammar or (plan.calls and plan.calls.required)):
         raise Refusal(
@@ -103,7 +108,8 @@ def _plan_chat(plan: Plan, request: GenerateRequest, window: Window, chat: ChatF
         fields["format"] = output
 
     # The template writes the start token itself.
-    token_ids, max_tokens = window.fit(window.tokenize(text, partial(tokenizer.encode, add_special_tokens=False)))
+    encode = chat.escaper.encode if chat.escaper else partial(tokenizer.encode, add_special_tokens=False)
+    token_ids, max_tokens = window.fit(window.tokenize(text, encode))
     check_token_ids(token_ids, info, "messages")
     echo = _text_of(token_ids, tokenizer) if request.echo else None
     begun = prompt.begun and fields["thinking"] is not None

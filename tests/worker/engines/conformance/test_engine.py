@@ -120,6 +120,15 @@ def test_the_models_own_end_token_stops_it_unless_ignored(engine):
 
 
 @every_engine
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_no_end_comes_before_min_tokens_also_after_a_failover(engine, temperature):
+    fields = {"logit_bias": {END_ID: 100, 77: 70, 78: 40}, "stop_ids": frozenset({77}), "temperature": temperature}
+    for done in (0, 2, 4):
+        answer = engine.one(min_tokens=4, output_ids=[78] * done, **fields)
+        assert (answer.token_ids, answer.finish) == ([78] * (4 - done) + [END_ID], "stop")
+
+
+@every_engine
 def test_a_sequence_can_fill_the_context_exactly(engine):
     answer = engine.one(prompt(CONTEXT - 5, 1), 50)
     assert (len(answer.token_ids), answer.finish) == (5, "length")

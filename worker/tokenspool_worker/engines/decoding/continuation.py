@@ -2,6 +2,8 @@
 
 from collections import abc
 
+import numpy as np
+
 from tokenspool_shared.errors import Refusal
 from tokenspool_worker.engines.decoding.grammar import Constraint
 from tokenspool_worker.engines.decoding.logits import Logits, logprob_of
@@ -20,6 +22,7 @@ class Continuation:
         self.sequence = Sequence(request.id, tokens, wanted_from, request.priority, request.cache_salt)
         self._constraint = constraint
         self._longest = min(context, len(request.prompt_ids) + request.max_tokens)
+        self._shortest = len(request.prompt_ids) + request.min_tokens
         self._prompt_logprobs: list[Logprob] = []
         self._reported = False
         for token in request.output_ids[: request.grammar_from]:
@@ -42,8 +45,8 @@ class Continuation:
                 self._prompt_logprobs.append(logprob_of(logits.rows[row], token, self.request.logprobs or 0))
 
     def draws(self, first_row: int, draft: abc.Sequence[int]) -> list[Draw]:
-        """What `extend` may need sampled. A grammar's masks are on the host, so its sequence is sampled there."""
-        if self._constraint or self.sampler.takes_best:
+        """What `extend` may need sampled. Masks are on the host, so a sequence that has one is sampled there."""
+        if self._constraint or self._too_short or self.sampler.takes_best:
             return []
         position = len(self.sequence.tokens)
         return [Draw(first_row + n, position + n, self.sampler.after(draft[:n])) for n in range(len(draft) + 1)]
@@ -82,10 +85,19 @@ class Continuation:
             accepted_tokens=accepted,
         )
 
+    @property
+    def _too_short(self) -> bool:
+        return len(self.sequence.tokens) < self._shortest
+
     def _draw(self, logits: Logits, row: int) -> int:
-        if self._constraint is None and self.sampler.takes_best:
+        allowed = None
+        if self._constraint:
+            allowed = self._constraint.allowed()
+        elif self._too_short:
+            allowed = np.ones(len(logits.rows[row]), np.bool_)
+            allowed[[token for token in self.request.end_ids | self.request.stop_ids if token < len(allowed)]] = False
+        elif self.sampler.takes_best:
             return logits.best[row]
-        allowed = self._constraint.allowed() if self._constraint else None
         return self.sampler.pick(logits.rows[row], len(self.sequence.tokens), allowed)
 
     def _record(self, token: int) -> None:

@@ -26,7 +26,8 @@ _USUAL_CACHE_TOKENS = 32768
 # `ExLlamaV2Cache_8bit` is another thing, which the dynamic generator refuses.
 _CACHES = {16: "ExLlamaV2Cache", 8: "ExLlamaV2Cache_Q8", 6: "ExLlamaV2Cache_Q6", 4: "ExLlamaV2Cache_Q4"}
 _CAPABILITIES = frozenset(
-    {"logprobs", "logit_bias", "min_p", "json_schema", "regex", "choice", "lark", "resume_grammar", "resume_penalties"}
+    {"logprobs", "logit_bias", "min_p", "min_tokens", "json_schema", "regex", "choice", "lark"}
+    | {"resume_grammar", "resume_penalties"}
 )
 
 

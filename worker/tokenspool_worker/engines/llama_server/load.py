@@ -21,7 +21,7 @@ from tokenspool_worker.text.hub_tokenizer import load_tokenizer
 log = logging.getLogger(__name__)
 
 # llama.cpp's penalties count prompt and output alike, so replaying the output restores them. Its grammar starts afresh.
-_CAPABILITIES = frozenset({"logit_bias", "min_p", "json_schema", "choice", "resume_penalties"})
+_CAPABILITIES = frozenset({"logit_bias", "min_p", "min_tokens", "json_schema", "choice", "resume_penalties"})
 
 
 def load(settings: ModelSettings) -> LoadedModel:

@@ -63,7 +63,7 @@ def _is_text(piece: bytes) -> bool:
 
 
 class ServerSequence:
-    """A new request continues it after a restart, and after a token that only llama.cpp takes for an end."""
+    """A new request continues it after a restart, at `min_tokens`, and after a token that only llama.cpp ends on."""
 
     def __init__(
         self, request: SequenceRequest, fields: Mapping[str, Any], client: CompletionClient, unsent: UnsentTokens
@@ -113,6 +113,9 @@ class ServerSequence:
             "return_progress": True,
             "timings_per_token": True,
         }
+        shortest = len(request.prompt_ids) + request.min_tokens
+        if too_short := len(self.tokens) < shortest:
+            body["logit_bias"] = [*body["logit_bias"], *([each, False] for each in request.end_ids | request.stop_ids)]
         slot.salt, slot.tokens = None, self.tokens
         predicted = 0
         timings: Mapping[str, Any] = {}
@@ -127,7 +130,8 @@ class ServerSequence:
                     slot.salt = request.cache_salt
                     yield self._take(event, unsent=event["tokens_predicted"] - predicted - 1)
                     predicted = event["tokens_predicted"]
-                    if self._finish or (self._held and not request.grammar):
+                    may_end_now = too_short and len(self.tokens) >= shortest
+                    if self._finish or may_end_now or (self._held and not request.grammar):
                         break
         if self._finish:
             _log_timings(request.id, timings)

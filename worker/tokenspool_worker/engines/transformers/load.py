@@ -40,7 +40,7 @@ _GPU_STEP_TOKENS = 2048
 # First guesses at how many tokens a step can compute for about the price of one.
 _CPU_FREE_TOKENS = 8
 _GPU_FREE_TOKENS = 128
-_CAPABILITIES = frozenset({"logprobs", "prompt_logprobs", "logit_bias", "min_p", "resume_penalties"})
+_CAPABILITIES = frozenset({"logprobs", "prompt_logprobs", "logit_bias", "min_p", "min_tokens", "resume_penalties"})
 _GRAMMAR_CAPABILITIES = frozenset({"json_schema", "regex", "choice", "lark", "resume_grammar"})
 
 LoadModel = Callable[[], Any]

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 # Output that is replayed reaches vLLM as prompt, which neither advances a grammar nor counts towards a penalty.
 _CAPABILITIES = frozenset(
-    {"logprobs", "prompt_logprobs", "logit_bias", "min_p", "json_schema", "regex", "choice", "lark"}
+    {"logprobs", "prompt_logprobs", "logit_bias", "min_p", "min_tokens", "json_schema", "regex", "choice", "lark"}
 )
 
 

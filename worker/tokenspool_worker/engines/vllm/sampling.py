@@ -24,6 +24,7 @@ def sampling_params(request: SequenceRequest, vocab_size: int) -> Any:
         message = f"logit_bias has {len(sampling.logit_bias)} tokens; vLLM takes at most {_MAX_BIASED_TOKENS}."
         raise Refusal("invalid_value", message, param="logit_bias")
     greedy = sampling.temperature < _LOWEST_TEMPERATURE or sampling.top_p < 1e-6
+    ends = frozenset() if request.ignore_eos and request.grammar is None else request.end_ids
     try:
         return SamplingParams(
             # vLLM's noise follows the seed and the position, so a continued sequence keeps its seed.
@@ -40,7 +41,8 @@ def sampling_params(request: SequenceRequest, vocab_size: int) -> Any:
             max_tokens=max(1, request.max_tokens - len(request.output_ids)),
             # The request's end tokens are the only ones. A grammar ends with the tokenizer's, so that must count too.
             ignore_eos=request.grammar is None,
-            stop_token_ids=[] if request.ignore_eos and request.grammar is None else sorted(request.end_ids),
+            stop_token_ids=sorted(ends | request.stop_ids),
+            min_tokens=max(0, request.min_tokens - len(request.output_ids)),
             logprobs=request.logprobs,
             prompt_logprobs=(request.logprobs or 0) if request.prompt_logprobs else None,
             structured_outputs=_structured_outputs(request.grammar) if request.grammar else None,

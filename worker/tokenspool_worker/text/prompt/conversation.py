@@ -1,12 +1,13 @@
 """A request's messages and tools, as the text that the model reads."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import GenerateRequest, Message, Tool
 from tokenspool_worker.text.output.format import OutputFormat
+from tokenspool_worker.text.prompt.escaping import Escaper
 from tokenspool_worker.text.prompt.history import fit_history, tools_as_text
 from tokenspool_worker.text.prompt.turns import Renderer, signature
 from tokenspool_worker.text.tools.rules import offered_tools
@@ -30,6 +31,12 @@ class ChatFormat:
     lists_tools: bool = False
     # A call as the template writes it. Empty where it cannot, or where its calls do not read back.
     example: str = ""
+    # None where a message may spell special tokens.
+    escaper: Escaper | None = None
+
+    def escaping(self, vocab_size: int) -> "ChatFormat":
+        """This format, with what a client writes kept as text."""
+        return replace(self, escaper=Escaper(self.renderer, self.output, self.ends, vocab_size))
 
 
 def render_conversation(request: GenerateRequest, chat: ChatFormat) -> str:
@@ -56,6 +63,8 @@ def _render(
             "Call a tool if you need one. Give your final answer as JSON alone, following this schema:\n"
             + _json(request.grammar.json_schema)
         )
+    elif not tools and request.grammar and (schema := request.grammar.json_schema) and schema != {"type": "object"}:
+        instructions.append("Answer with JSON alone, following this schema:\n" + _json(schema))
     if instructions:
         system = messages[0] if messages[0].role == "system" else None
         content = "\n\n".join([system.content, *instructions] if system else instructions)

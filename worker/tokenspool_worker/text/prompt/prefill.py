@@ -67,4 +67,5 @@ def _after_thought(request: GenerateRequest, chat: ChatFormat, thought: str, ans
 
 
 def _with(request: GenerateRequest, messages: list[Message], **variables: Any) -> GenerateRequest:
-    return request.model_copy(update={"messages": messages, "template_kwargs": request.template_kwargs | variables})
+    variables = request.template_kwargs | {"add_generation_prompt": True} | variables
+    return request.model_copy(update={"messages": messages, "template_kwargs": variables})
