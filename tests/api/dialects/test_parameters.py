@@ -157,3 +157,21 @@ def test_running_usage_goes_on_through_a_killed_worker(stack):
                     stack.worker(wait=False)
     assert (text, counts) == (expected_text(1, 60), list(range(1, 61)))
     assert api.http.get("/v1/jobs").json()["data"][0]["attempt"] == 2
+
+
+def test_a_prefill_and_min_tokens_go_on_through_a_killed_worker(stack):
+    first, api = stack.worker(wait=False), stack.api()
+    first.wait_ready()
+    messages = [*user("[pace:0.05]" + say(" ab.")), {"role": "assistant", "content": "Say"}]
+    extras = {"continue_final_message": True, "min_tokens": 40, "stop_token_ids": [ord(".")], "cache_salt": "s"}
+    options = {"model": "scripted", "max_tokens": 32_000, "stream": True, "extra_body": extras}
+    text = ""
+    with openai_client(api) as client:
+        for chunk in client.chat.completions.create(messages=messages, **options):
+            text += chunk.choices[0].delta.content or ""
+            if text == " a":
+                first.kill()
+                stack.worker(wait=False)
+    # The scripted model writes `_` for each token that it may not end with yet.
+    assert (text, chunk.choices[0].finish_reason) == (" ab__" * 8 + " ab", "stop")
+    assert api.http.get("/v1/jobs").json()["data"][0]["attempt"] == 2
