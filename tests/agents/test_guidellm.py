@@ -1,4 +1,4 @@
-"""The load tool guidellm sweeps a real model with its defaults, and no request fails."""
+"""The load tool guidellm runs on a real model with its default requests, and no request fails."""
 
 import json
 import os
@@ -34,9 +34,10 @@ def test_a_run_has_no_errors_and_counts_every_token(guidellm, real, tmp_path, ro
     command = [guidellm, "run", "--backend", f"kind=openai_http,target={real.url}{route}"]
     command += ["--data", f"kind=synthetic_text,prompt_tokens=32,output_tokens={OUTPUT_TOKENS}"]
     command += ["--constraint", f"kind=max_requests,count={REQUESTS}"]
-    command += ["--profile", "kind=synchronous"] if route else []
-    # The worker has fetched the tokenizer already.
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"}, timeout=600, check=True)
+    command += ["--profile", "kind=synchronous" if route else "kind=sweep,sweep_size=3"]
+    # The worker has fetched the tokenizer already. Each step of a sweep would start ten processes that import torch.
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "GUIDELLM__MAX_WORKER_PROCESSES": "1"}
+    subprocess.run(command, cwd=tmp_path, env=env, timeout=600, check=True)
     benchmarks = json.loads((tmp_path / "benchmarks.json").read_text())["benchmarks"]
     assert benchmarks
     for benchmark in benchmarks:

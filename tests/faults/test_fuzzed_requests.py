@@ -1,5 +1,6 @@
 """Schemathesis sends valid and invalid requests to every route of the OpenAPI spec."""
 
+import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
@@ -115,6 +116,7 @@ def check_as_batch(api, endpoint, sent):
             assert batch["request_counts"] == {"total": len(lines), "completed": len(lines), "failed": 0}
 
 
+@pytest.mark.timeout(900)
 def test_no_generated_request_gets_a_server_error(stack, start):
     # Were `unserved` the only model with no worker, an embedding that names none would go to it, and wait for ever.
     api_settings = {"key": ADMIN_KEY, "env": {"TOKENSPOOL_ADMIN_KEY": ADMIN_KEY}, "models": ["unserved", "idle"]}

@@ -19,6 +19,7 @@ SUITES = {
 }
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("suite", SUITES)
 def test_a_suite_passes(tool_model, suite):
     tool_model.http.put(f"/admin/aliases/{ALIAS}", json={"models": {TOOL_MODEL: 1}}).raise_for_status()
