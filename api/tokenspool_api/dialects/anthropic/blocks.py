@@ -13,7 +13,7 @@ from tokenspool_shared.errors import Refusal
 from tokenspool_shared.outputs import ToolCall
 from tokenspool_shared.requests import Message
 
-# Claude Code's first system block. It is meant for Anthropic's accounts, and changes from one request to another, so
+# Claude Code's first system block. It is meant for Anthropic's accounts, and changes with each conversation, so
 # in a prompt it would keep all that follows it out of the prefix cache.
 _ATTRIBUTION = "x-anthropic-billing-header:"
 # These change which tools are on offer, and have no text.

@@ -97,7 +97,7 @@ def test_a_stream_has_the_protocols_events_in_order(client):
     ("options", "status", "kind", "words"),
     [
         ({"model": "other"}, 404, "not_found_error", "Known models: scripted"),
-        ({"max_tokens": -1}, 400, "invalid_request_error", "max_tokens"),
+        ({"max_tokens": -2}, 400, "invalid_request_error", "max_tokens"),
         ({"system": "long " * 2000}, 400, "invalid_request_error", "prompt is too long"),
     ],
 )
@@ -130,13 +130,22 @@ def test_the_models_are_listed(client):
     assert client.models.retrieve(MODEL).display_name == MODEL
 
 
+def test_a_wrong_key_is_refused_in_anthropics_shape(stack):
+    with (
+        anthropic_client(stack.api(api_keys="the-key")) as client,
+        pytest.raises(anthropic.AuthenticationError) as caught,
+    ):
+        client.messages.create(model=MODEL, messages=user("a"), max_tokens=1)
+    assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", "authentication_error")
+
+
 def test_a_stream_goes_on_through_a_worker_killed_in_a_call(stack):
-    first, api = stack.worker(wait=False), stack.api()
+    first, api = stack.worker(wait=False), stack.api(api_keys="the-key", key="the-key")
     first.wait_ready()
     city = "Llanfairpwllgwyngyll" * 5
     prompt = user(f"[pace:0.01]{say(f'<think>Hm.</think>Wait.{tagged_call(city)}')}")
     with (
-        anthropic_client(api) as client,
+        anthropic_client(api, "the-key") as client,
         client.messages.stream(model=MODEL, messages=prompt, tools=[TOOL], max_tokens=500) as stream,
     ):
         next(event for event in stream if event.type == "input_json")

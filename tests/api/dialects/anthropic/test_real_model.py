@@ -39,6 +39,12 @@ def test_a_typed_output_parses(client):
     assert message.parsed_output == Capital(city="Paris")
 
 
+def test_the_answer_continues_a_prefill(client):
+    messages = [*user("Give the capital of France as JSON."), {"role": "assistant", "content": '{"capital":'}]
+    message = client.messages.create(model=TOOL_MODEL, messages=messages, max_tokens=20, stop_sequences=["}"])
+    assert (message.content[0].text.strip(), message.stop_sequence) == ('"Paris"', "}")
+
+
 def test_an_agents_turns_come_from_the_prefix_cache(client):
     """As Claude Code sends them: the first system block changes, and so does the form of the turns sent before."""
 

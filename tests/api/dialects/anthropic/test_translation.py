@@ -133,6 +133,8 @@ async def test_sampling_and_the_output_format_are_passed_on():
     request = await request_of(temperature=0.5, top_k=3, stop_sequences=["x"], output_config={"format": shape})
     assert (request.sampling.temperature, request.sampling.top_k, request.stop) == (0.5, 3, ["x"])
     assert request.grammar.json_schema == SCHEMA
+    extras = {"min_tokens": 2, "stop_token_ids": [7], "cache_salt": "s"}
+    assert (await request_of(**extras)).model_dump(include=set(extras)) == extras
     assert (await request_of(output_format=shape)).grammar == request.grammar
 
 
