@@ -31,6 +31,6 @@ def figures():
 
 
 def _requests(api):
-    """The cached tokens and the prompt tokens of each request so far, oldest first."""
-    jobs = api.http.get("/v1/jobs", params={"limit": 1000}).json()["data"]
+    """The cached tokens and the prompt tokens of each completed request, oldest first."""
+    jobs = api.http.get("/v1/jobs", params={"status": "completed", "limit": 1000}).json()["data"]
     return [(job["timings"]["cached_tokens"], job["usage"]["prompt_tokens"]) for job in reversed(jobs)]
