@@ -6,25 +6,20 @@ It ends in free text, because models end a call with one token that spans a valu
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from tokenspool_worker.text.output.format import CALL_ID, NAME, CallFormat, KeyedArguments, pieces
+from tokenspool_worker.text.tools.lark import STRING_KEYWORDS, Inexpressible, LarkWriter, either, literal, string_body
 from tokenspool_worker.text.tools.schemas import ALL_TYPES, Schema, moved, resolve, types_of
 from tokenspool_worker.text.tools.values import QUOTES, types_of_value
 
-# White space is bounded, since a small model would pad for ever.
-_PREAMBLE = r"""ANY: /(?s:.*)/
-WS: /[ \t]{1,2}| ?\n\n?[ \t]{0,24}/
-KEY: /[A-Za-z_][A-Za-z0-9_]*/"""
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # llguidance keeps a rule's parameter in 64 bits.
 _MOST_KEYS = 64
 _KEYWORDS = {
-    "string": {"minLength", "maxLength", "pattern", "format"},
+    "string": set(STRING_KEYWORDS),
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
     "array": {"items", "minItems", "maxItems"},
     "object": {"properties", "required", "additionalProperties"},
@@ -32,30 +27,10 @@ _KEYWORDS = {
 _LEFT_TO_LLGUIDANCE = {"allOf", "oneOf", "patternProperties", "minProperties", "maxProperties", "prefixItems"}
 _CONSTRAINTS = {"enum", "const", "anyOf", "$ref"}.union(_LEFT_TO_LLGUIDANCE, *_KEYWORDS.values())
 _ANYTHING: Schema = {}
-# A surrogate is admitted only as half of a pair.
-_CODE_POINT = r"\\u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}\\(?-i:u)d[c-f][0-9a-f]{2})"
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?([zZ]|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_HOST = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?(\.[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?)*"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}[tT]{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "hostname": _HOST,
-    "email": rf"[\w%+-]+(\.[\w%+-]+)*@{_HOST}",
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:([\w.~:/?@!$&'()*+,;=-]|%[0-9a-fA-F]{2})*(#[\w.~:/?@!$&'()*+,;=-]*)?",
-}
 
 
 # A listed key, or the keys that an unlisted one is none of.
 _Key = str | tuple[str, ...]
-
-
-class _Inexpressible(Exception):
-    """The schema can be enforced only on JSON."""
 
 
 def arguments_grammar(call: CallFormat, schema: Schema, markers: Mapping[str, int], written: str = "") -> str:
@@ -79,16 +54,7 @@ def call_grammar(call: CallFormat, schemas: Mapping[str, Schema], markers: Mappi
     # The model may have written the white space before the call already.
     lead = opener[: len(opener) - len(opener.lstrip())]
     opener = opener.lstrip().replace(CALL_ID, "0")
-    return builder.finish(f"{_text(lead) + '?' if lead else ''} {builder.exact(opener)} ({' | '.join(calls)})")
-
-
-def _text(text: str) -> str:
-    # Lark's strings are JSON's, except that DEL must be escaped too.
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _either(options: Iterable[str]) -> str:
-    return f"({' | '.join(options)})"
+    return builder.finish(f"{literal(lead) + '?' if lead else ''} {builder.exact(opener)} ({' | '.join(calls)})")
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,12 +65,11 @@ class _Scope:
     keyed: KeyedArguments | None
 
 
-class _Builder:
+class _Builder(LarkWriter):
+    """Writes the rules for schemas."""
+
     def __init__(self, markers: Mapping[str, int]) -> None:
-        self._markers = markers
-        self._marker = re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True))) or '(?!)'})")
-        self._lines = [_PREAMBLE]
-        self._names: dict[str, str] = {}
+        super().__init__(markers)
         self._values: dict[tuple[int, int], str] = {}
         # Schemas nest deeper than Python's stack, so values wait here for their rules.
         self._pending: list[tuple[str, Schema, _Scope]] = []
@@ -115,31 +80,15 @@ class _Builder:
             self._lines.append(f"{name}: {' | '.join(options)}")
         return "\n".join([f"start: {start} ANY", *self._lines])
 
-    def exact(self, markup: str) -> str:
-        """Markup in which each marker may be its token or its letters."""
-        parts = filter(None, self._marker.split(markup))
-        return " ".join(f"({_text(p)} | <[{self._markers[p]}]>)" if p in self._markers else _text(p) for p in parts)
-
     def arguments(self, call: CallFormat, schema: Schema) -> str:
         if call.arguments:
             scope, close = _Scope(schema, call.arguments), self._loose("".join(pieces(call.close)[:1]))
             try:
                 lists = [self._keyed_list(branch, scope) for branch in self._branches(schema, scope)]
-                return f"{_either(lists)} {close}"
-            except _Inexpressible:
+                return f"{either(lists)} {close}"
+            except Inexpressible:
                 pass
         return f"WS? {self._value(schema, _Scope(schema, None))}"
-
-    def _named(self, prefix: str, body: str) -> str:
-        """A rule of its own, or with an upper-case prefix a terminal."""
-        if prefix + body not in self._names:
-            name = self._names[prefix + body] = f"{prefix}{len(self._names)}"
-            self._lines.append(f"{name}: {body}")
-        return self._names[prefix + body]
-
-    def _loose(self, markup: str) -> str:
-        """Markup with any white space before each of its pieces."""
-        return " ".join(f"WS? {self.exact(piece)}" for piece in pieces(markup))
 
     def _value(self, node: Any, scope: _Scope) -> str:
         node = node if isinstance(node, dict) else _ANYTHING
@@ -198,7 +147,9 @@ class _Builder:
             case "boolean" | "null":
                 values = [branch["const"]] if "const" in branch else [True, False]
                 values = [None] if branch.get("type") == "null" else values
-                return _either(_text(write(v)) for v in values for write in (json.dumps, repr)[: 1 + bool(scope.keyed)])
+                return either(
+                    literal(write(v)) for v in values for write in (json.dumps, repr)[: 1 + bool(scope.keyed)]
+                )
             case "string":
                 return self._quoted(branch, scope.keyed, escapes=True)
         return self._json(branch, scope)
@@ -234,25 +185,25 @@ class _Builder:
 
     def _key(self, key: _Key) -> str:
         if isinstance(key, str):
-            return _text(key)
-        return self._named("T", f"KEY & ~{_either(map(_text, key))}") if key else "KEY"
+            return literal(key)
+        return self._named("T", f"KEY & ~{either(map(literal, key))}") if key else "KEY"
 
     def _pair(self, key: _Key, node: Any, scope: _Scope) -> str:
         if isinstance(key, str):
-            keys = [_text(json.dumps(key, ensure_ascii=False))]
+            keys = [literal(json.dumps(key, ensure_ascii=False))]
         else:
-            others = "".join(f" & ~{_text(json.dumps(name, ensure_ascii=False))}" for name in key)
+            others = "".join(f" & ~{literal(json.dumps(name, ensure_ascii=False))}" for name in key)
             keys = [self._named("T", r'/"([^"\\\x00-\x1f]|\\["\\nrt])*"/' + others)]
         if scope.keyed and (isinstance(key, tuple) or re.fullmatch(r"[\w.$@-]+", key)):
             quote = self.exact(scope.keyed.quote if scope.keyed.quote not in ("", *QUOTES) else "'")
             keys.append(f"{quote} {self._key(key)} {quote}")
             keys += [] if scope.keyed.quote in ("", *QUOTES) else [self._key(key)]
-        return self._named("pair", f'WS? {_either(keys)} WS? ":" WS? {self._value(node, scope)}')
+        return self._named("pair", f'WS? {either(keys)} WS? ":" WS? {self._value(node, scope)}')
 
     def _keyed_list(self, branch: Schema, scope: _Scope) -> str:
         assert scope.keyed
         if self._kind(branch) != "object":
-            raise _Inexpressible
+            raise Inexpressible
         return self._members(branch, self._loose(scope.keyed.separator), lambda k, n: self._argument(k, n, scope))
 
     def _argument(self, key: _Key, node: Any, scope: _Scope) -> str:
@@ -263,16 +214,16 @@ class _Builder:
             if self._kind(branch) == "string":
                 strings.append(branch)
             elif not keyed.quote and "string" in types_of(branch, scope.root):
-                raise _Inexpressible
+                raise Inexpressible
             else:
                 others.append(self._simple(branch, scope))
         if keyed.quote:
             values = others + [self._quoted(branch, keyed, escapes=keyed.escapes) for branch in strings]
-            options = [f"{self._loose(keyed.key_close)} WS? {_either(values)}"]
+            options = [f"{self._loose(keyed.key_close)} WS? {either(values)}"]
         else:
             options = self._tagged(strings, others, keyed)
         lead = self._loose(keyed.key_open) or "WS?"
-        return self._named("argument", f"{lead} {self._key(key)} {_either(options)}")
+        return self._named("argument", f"{lead} {self._key(key)} {either(options)}")
 
     def _tagged(self, strings: list[Schema], others: list[str], keyed: KeyedArguments) -> list[str]:
         """The ways to go on from a key, where a string has no quotes."""
@@ -280,9 +231,9 @@ class _Builder:
         before = keyed.key_close[len(keyed.key_close.rstrip()) :]
         after = keyed.value_close[: keyed.value_close.index(close)]
         string_key_close = self._loose(keyed.string_key_close or keyed.key_close)
-        bodies = list(map(_string_body, strings))
+        bodies = list(map(string_body, strings))
         if None in bodies:
-            raise _Inexpressible
+            raise Inexpressible
         if "ANY" in bodies:
             # Free text covers the template's padding, and every other value too.
             options = [f"{string_key_close} {self._closed_text('ANY', '', close)}"]
@@ -293,67 +244,5 @@ class _Builder:
             ]
         if others:
             padding = self.exact(before) if strings else "WS?"
-            options.append(f"{self._loose(keyed.key_close)} {padding} {_either(others)} {self._loose(close)}")
+            options.append(f"{self._loose(keyed.key_close)} {padding} {either(others)} {self._loose(close)}")
         return options
-
-    def _closed_text(self, body: str, padding: str, close: str) -> str:
-        """Text in which nothing is escaped, up to and with the first `close`."""
-        text = f"({body} & ~(ANY {_text(close)} ANY))"
-        options = [self._named("T", f"{text} {_text(padding + close)}")]
-        before, *rest = self._marker.split(close)
-        if rest:
-            options.append(f"{self._named('T', f'{text} {_text(padding + before)}')} {self.exact(''.join(rest))}")
-        return _either(options)
-
-    def _quoted(self, branch: Schema, keyed: KeyedArguments | None, *, escapes: bool) -> str:
-        """A string in each of the quotes that the format's reader takes."""
-        body, options = _string_body(branch), []
-        if keyed and keyed.quote not in ("", *QUOTES):
-            options += [f"{self.exact(keyed.quote)} {self._closed_text(body, '', keyed.quote)}"] if body else []
-        elif not escapes:
-            if not body:
-                raise _Inexpressible
-            # With no escapes, a string may hold its own quote anywhere but before what ends a value.
-            texts = {quote: rf"({body} & ~(ANY {_text(quote)} /\s*[,)]/ ANY))" for quote in QUOTES}
-            return _either(self._named("T", f"{_text(q)} {text} {_text(q)}") for q, text in texts.items())
-        if branch.keys().isdisjoint({"const", "format", "pattern"}):
-            # llguidance's own strings admit few escapes.
-            controls = "" if keyed else r"\x00-\x1f"
-            for quote in QUOTES if keyed else QUOTES[:1]:
-                character = rf"""[^{quote}\\{controls}]|\\["{quote}\\\/bfnrt]|{_CODE_POINT}"""
-                options.append(self._named("T", f"/{quote}({character}){_count(branch)}{quote}/"))
-            return _either(options)
-        if keyed and body:
-            options.append(self._named("T", rf""" "'" ({body} & /[^'\\]*/) "'" """))
-        return _either([*options, self._json(branch, _Scope({}, None))])
-
-
-def _count(branch: Schema) -> str:
-    most = branch.get("maxLength")
-    return f"{{{int(branch.get('minLength', 0))},{'' if most is None else int(most)}}}"
-
-
-def _string_body(branch: Schema) -> str | None:
-    """A terminal for the characters of a string, or None where only llguidance's JSON knows its constraints."""
-    if "const" in branch:
-        return _text(branch["const"])
-    patterns = []
-    if "format" in branch:
-        patterns.append(_FORMATS.get(branch["format"]))
-    if "pattern" in branch:
-        patterns.append(_whole(branch["pattern"]))
-    if "minLength" in branch or "maxLength" in branch:
-        patterns.append(f"(?s:.{_count(branch)})")
-    if None in patterns:
-        return None
-    terminals = [f"/{regex_to_lark(str(each), 'dw')}/" for each in patterns]
-    return f"({' & '.join(terminals)})" if terminals else "ANY"
-
-
-def _whole(pattern: str) -> str | None:
-    """A schema's pattern may match anywhere. This one must match the whole string, and has no anchors."""
-    starts, ends = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith("\\$")
-    inner = pattern[starts : len(pattern) - ends]
-    if re.search(r"[$^]", re.sub(r"\\.|\[[^\]]*\]", "", inner)):
-        return None
-    return f"{'' if starts else '(?s:.*)'}(?:{inner}){'' if ends else '(?s:.*)'}"
