@@ -10,7 +10,6 @@ from tests.worker.text.scripts import HELLO, PieceTokenizer, make_job
 from tests.worker.text.templates import ALL, TOOLS, job_for, tokenizer_for
 
 
-
 def say(role, content, **fields):
     return {"role": role, "content": content, **fields}
 
