@@ -129,6 +129,16 @@ def test_no_end_comes_before_min_tokens_also_after_a_failover(engine, temperatur
 
 
 @every_engine
+def test_many_stop_tokens_are_held_back_or_refused(engine):
+    stop_ids = frozenset(range(200))
+    if engine.info.engine == "vllm":
+        with pytest.raises(Refusal, match="stop_token_ids"):
+            engine.one(min_tokens=12, stop_ids=stop_ids)
+    else:
+        assert stop_ids.isdisjoint(engine.one(min_tokens=12, stop_ids=stop_ids).token_ids)
+
+
+@every_engine
 def test_a_sequence_can_fill_the_context_exactly(engine):
     answer = engine.one(prompt(CONTEXT - 5, 1), 50)
     assert (len(answer.token_ids), answer.finish) == (5, "length")

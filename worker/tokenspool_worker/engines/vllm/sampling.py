@@ -12,8 +12,10 @@ from tokenspool_shared.requests import Grammar
 from tokenspool_worker.engines.decoding.requests import derive_seed
 from tokenspool_worker.engines.interface import SequenceRequest
 
-# vLLM checks this only in its model runner, where the error would take the whole engine down.
+# vLLM checks these only in its model runner, where the error would take the whole engine down.
 _MAX_BIASED_TOKENS = 1024
+# It masks 128 tokens for `min_tokens`, and adds the checkpoint's own end tokens to ours.
+_MAX_STOP_TOKENS = 100
 # vLLM raises any lower temperature to this, which would make it less greedy than asked.
 _LOWEST_TEMPERATURE = 0.01
 
@@ -23,6 +25,9 @@ def sampling_params(request: SequenceRequest, vocab_size: int) -> Any:
     if len(sampling.logit_bias) > _MAX_BIASED_TOKENS:
         message = f"logit_bias has {len(sampling.logit_bias)} tokens; vLLM takes at most {_MAX_BIASED_TOKENS}."
         raise Refusal("invalid_value", message, param="logit_bias")
+    if request.min_tokens and (count := len(request.stop_ids)) > _MAX_STOP_TOKENS:
+        message = f"stop_token_ids has {count} tokens; with min_tokens, vLLM takes at most {_MAX_STOP_TOKENS}."
+        raise Refusal("invalid_value", message, param="stop_token_ids")
     greedy = sampling.temperature < _LOWEST_TEMPERATURE or sampling.top_p < 1e-6
     ends = frozenset() if request.ignore_eos and request.grammar is None else request.end_ids
     try:

@@ -138,6 +138,9 @@ def gumbel_sample_cpu(logits, requests, temperatures, seeds, positions, apply_te
 @kernel
 def apply_logit_bias_cpu(logits, requests, positions, allowed_counts, allowed, bias_counts, bias_ids, biases, *minimum):
     assert not allowed_counts.any(), "allowed_token_ids is not written"
+    least_lengths, stop_counts, _, stop_ids, _ = minimum
     for row, request in enumerate(requests.tolist()):
         count = bias_counts[request]
         logits[row, bias_ids[request, :count].long()] += biases[request, :count]
+        if positions[row] + 1 < least_lengths[request]:
+            logits[row, stop_ids[request, : stop_counts[request]].long()] = float("-inf")
