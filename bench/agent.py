@@ -18,6 +18,8 @@ def figures():
         stack.worker(TOOL_MODEL, engine="auto", context=32768, kv_cache_mb=2048)
         api.http.patch(f"/admin/models/{TOOL_MODEL}/config", json={"defaults": {"temperature": 0}}).raise_for_status()
         agent = ClaudeCode(Path(folder), api, TOOL_MODEL)
+        # Told of so short a context, it would compact after its first turn.
+        del agent.env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]
         for number, prompt in enumerate(TURNS):
             agent.ask(prompt, *["--continue"] * bool(number))
         first, *later = _requests(api)
