@@ -54,6 +54,11 @@ REFUSED_IN_SAMPLING: Unsupported = {
 }
 
 
+def token_limit_names(own: str) -> AliasChoices:
+    """OpenAI's names for the limit on output, with a route's own first. Ignoring one would lift the limit."""
+    return AliasChoices(*dict.fromkeys((own, "max_tokens", "max_completion_tokens", "max_output_tokens")))
+
+
 def seed_or_random(seed: int | None) -> int:
     """The seed, or a random one that stays exact in JavaScript."""
     return secrets.randbits(53) if seed is None else seed

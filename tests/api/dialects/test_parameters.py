@@ -81,6 +81,16 @@ def test_a_batchs_lines_follow_the_same_rule(scripted):
     assert [each["response"]["body"]["choices"][0]["message"]["content"] for each in answers] == ["hi"] * len(changes)
 
 
+@pytest.mark.parametrize("route", [CHAT, COMPLETION, RESPONSE])
+def test_a_lines_limit_under_any_name_overrides_the_batchs(scripted, route):
+    names = ["max_tokens", "max_completion_tokens", "max_output_tokens"]
+    lines = [{"custom_id": name, "body": BODIES[route] | {name: 1}} for name in names]
+    batches = Batches(scripted)
+    answers = batches.results(batches.run(lines, endpoint=route, defaults={"max_tokens": 2})).values()
+    usages = [each["response"]["body"]["usage"] for each in answers]
+    assert [usage.get("output_tokens") or usage["completion_tokens"] for usage in usages] == [1, 1, 1]
+
+
 def test_without_a_generation_prompt_no_turn_is_opened(real):
     def prompt(**body):
         return post(real, "/detokenize", tokens=post(real, "/tokenize", messages=user("Hi"), **body)["tokens"])[

@@ -18,7 +18,7 @@ from tokenspool_api.dialects.conversation import (
 )
 from tokenspool_api.dialects.openai.chunks import ChunkStream, finish_reason
 from tokenspool_api.dialects.replies import choices_of, heading, logprobs_of, render_logprobs, usage_and_timings
-from tokenspool_api.dialects.sampling import Alternatives, TokenLimit
+from tokenspool_api.dialects.sampling import Alternatives, TokenLimit, token_limit_names
 from tokenspool_api.dialects.tools import CustomInput, Name, custom_arguments
 from tokenspool_api.http.bodies import Body, Items, Unsupported
 from tokenspool_api.http.errors import missing
@@ -108,7 +108,9 @@ class ChatBody(ConversationBody):
 
     messages: Items[ChatMessage] = Field(min_length=1)
     max_completion_tokens: TokenLimit | None = Field(None, description="Without it, the answer may fill the context.")
-    max_tokens: TokenLimit | None = Field(None, description="The older name of `max_completion_tokens`.")
+    max_tokens: TokenLimit | None = Field(
+        None, validation_alias=token_limit_names("max_tokens"), description="The older name of `max_completion_tokens`."
+    )
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     reasoning_effort: Effort | None = Field(None, description="Goes to the chat template; `none` turns thinking off.")

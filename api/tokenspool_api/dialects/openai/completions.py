@@ -6,11 +6,17 @@ from typing import Annotated, Any, cast
 
 import orjson
 from fastapi import APIRouter, Request, Response
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
 from tokenspool_api.dialects.openai.chunks import ChunkStream, finish_reason
 from tokenspool_api.dialects.replies import choices_of, heading, logprobs_of, usage_and_timings
-from tokenspool_api.dialects.sampling import REFUSED_IN_SAMPLING, Alternatives, SamplingBody, TokenLimitOrZero
+from tokenspool_api.dialects.sampling import (
+    REFUSED_IN_SAMPLING,
+    Alternatives,
+    SamplingBody,
+    TokenLimitOrZero,
+    token_limit_names,
+)
 from tokenspool_api.http.bodies import Items, Unsupported, check_limit
 from tokenspool_api.http.openapi import documented_body
 from tokenspool_api.http.sse import COMMENT, frame
@@ -31,7 +37,7 @@ _REFUSED: Unsupported = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
 }
-_MAX_TOKENS = AliasChoices("max_tokens", "max_completion_tokens")
+_MAX_TOKENS = token_limit_names("max_tokens")
 _TEXT_CHUNK = b'%b%d,"text":%b,"logprobs":null,"finish_reason":null}]}'
 _EXAMPLES = {"prompt": {"prompt": "Once upon a time", "max_tokens": 50}}
 

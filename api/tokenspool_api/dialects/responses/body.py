@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, Field, PrivateAttr
+from pydantic import Field, PrivateAttr
 
 from tokenspool_api.dialects.conversation import (
     REFUSED_IN_CONVERSATION,
@@ -13,7 +13,7 @@ from tokenspool_api.dialects.formats import ANY_OBJECT, Format
 from tokenspool_api.dialects.responses.inputs import InputItem, as_messages, dereferenced, history
 from tokenspool_api.dialects.responses.reply import DIALECT_NAME
 from tokenspool_api.dialects.responses.tools import ResponseTool, ResponseToolChoice, repeated
-from tokenspool_api.dialects.sampling import Alternatives, TokenLimit
+from tokenspool_api.dialects.sampling import Alternatives, TokenLimit, token_limit_names
 from tokenspool_api.dialects.tools import Function, ToolChoice, functions_of
 from tokenspool_api.http.bodies import Body, Items, Unsupported, later_field
 from tokenspool_api.http.errors import missing
@@ -69,7 +69,7 @@ class ResponseBody(ConversationBody):
     input: str | Items[InputItem] | None = None
     instructions: str | None = Field(None, description="A system message that later responses do not inherit.")
     previous_response_id: str | None = None
-    max_output_tokens: TokenLimit | None = Field(None, validation_alias=AliasChoices("max_output_tokens", "max_tokens"))
+    max_output_tokens: TokenLimit | None = Field(None, validation_alias=token_limit_names("max_output_tokens"))
     tools: Items[ResponseTool] | None = None  # type: ignore[assignment]
     tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice = "auto"
     text: TextOptions = TextOptions()
