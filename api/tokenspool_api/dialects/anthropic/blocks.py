@@ -1,5 +1,6 @@
 """Anthropic's turns and content blocks, as the messages of the request model."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
@@ -18,6 +19,8 @@ from tokenspool_shared.requests import Message
 _ATTRIBUTION = "x-anthropic-billing-header:"
 # These change which tools are on offer, and have no text.
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
+# Another server's hidden thinking, and its work with hosted tools. What came of it is in the text that follows.
+_LEFT_OUT = re.compile(r"redacted_thinking|\w+_tool_(use|result)")
 
 
 def _as_blocks(content: Any) -> Any:
@@ -60,6 +63,13 @@ class Block(Body):
     context: str | None = None
     tool_name: str | None = None
     tool: ToolChange | None = None
+
+    @classmethod
+    def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        kind = fields.get("type")
+        if kind == "reasoning":
+            return {"type": "thinking", "thinking": fields.get("reasoning", fields.get("text"))}
+        return {"type": kind} if isinstance(kind, str) and _LEFT_OUT.fullmatch(kind) else fields
 
     def as_text(self, param: str) -> str:
         match self.type, self.source:
@@ -132,7 +142,7 @@ def _assistant(blocks: Sequence[Block], param: str) -> Message:
             reasoning += block.thinking or ""
         elif block.type == "tool_use":
             calls.append(block.as_call(place))
-        elif block.type != "redacted_thinking":
+        elif not _LEFT_OUT.fullmatch(block.type):
             text += block.as_text(place)
     return Message(role="assistant", content=text, reasoning=reasoning or None, tool_calls=calls or None)
 

@@ -9,7 +9,7 @@ from tokenspool_api.dialects.conversation import REFUSED_IN_CONVERSATION, Conver
 from tokenspool_api.dialects.formats import Format, Schema
 from tokenspool_api.dialects.sampling import StopStrings, TokenLimitOrZero
 from tokenspool_api.dialects.tools import Function, Name
-from tokenspool_api.http.bodies import Body, Items, Unsupported, unsupported
+from tokenspool_api.http.bodies import Body, Items, Unsupported, check_limit, unsupported
 from tokenspool_api.http.errors import missing
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import GenerateRequest, Grammar, Message
@@ -27,6 +27,15 @@ class ToolDefinition(Body):
     input_schema: Schema | None = None
     strict: bool = Field(False, description="Enforce `input_schema` under `auto` too. A forced call always follows it.")
     defer_loading: bool = Field(False, description="Hide the tool until a `tool_reference` block names it.")
+
+    @classmethod
+    def normalize(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Anthropic's own tools have no schema, so one that has is the client's, whatever its type says."""
+        if "input_schema" in fields:
+            return fields | {"type": "custom"}
+        if fields.get("type") == "function":
+            raise unsupported("tools", "It has a tool in OpenAI's form. Give each a `name` and an `input_schema`.")
+        return fields
 
     def function(self, param: str) -> Function:
         if self.name is None:
@@ -120,6 +129,10 @@ class CountTokensBody(ConversationBody):
             messages.pop()
         if not messages:
             raise missing("messages[0].content")
+        if messages[-1].tool_calls:
+            message = "`messages` ends with a `tool_use`. Add a user's turn with its `tool_result`."
+            raise Refusal("invalid_value", message, param="messages")
+        check_limit("stop_sequences", len(self.stop or ()), limits.max_stop_strings, "strings")
         body = self.model_copy(update={"continue_final_message": messages[-1].role == "assistant"})
         request = await body.conversation(limits, messages, self.max_tokens, None, self.output_config.effort)
         thinking = {"enable_thinking": self.thinking.type != "disabled"}

@@ -50,3 +50,42 @@ def test_a_schema_from_zod_is_accepted_and_what_is_unenforced_is_named(scripted)
     schema = {"type": "object", "properties": {"code": {"type": "string", "pattern": "^(?!x)"}}}
     shape = {"output_config": {"format": {"type": "json_schema", "schema": schema}}, "max_tokens": 1}
     assert scripted.http.post(ROUTE, json=BODY | shape).raise_for_status().headers["X-Unenforced-Keywords"] == "pattern"
+
+
+def count(api, **change):
+    return post(api, f"{ROUTE}/count_tokens", **BODY | change)["input_tokens"]
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "reasoning", "text": "Hm."},
+        {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "rain"}},
+        {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": {"error_code": "unavailable"}},
+    ],
+    ids=lambda block: block["type"],
+)
+def test_a_conversation_that_began_on_another_server_goes_on(scripted, block):
+    def history(*blocks):
+        return [*user("a"), {"role": "assistant", "content": [*blocks, {"type": "text", "text": "b"}]}, *user("c")]
+
+    assert count(scripted, messages=history(block)) == count(scripted, messages=history())
+
+
+def test_a_tool_with_a_schema_is_offered_whatever_its_type(scripted):
+    tool = {"name": "find", "input_schema": {"type": "object"}}
+    assert count(scripted, tools=[tool | {"type": "function"}]) == count(scripted, tools=[tool]) > count(scripted)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tools": [{"type": "function", "function": {"name": "find"}}]},
+        {"stop_sequences": list("abcdefghijklmnopq")},
+        {"messages": [*user("a"), {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f"}]}]},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_refusal_names_the_field_that_was_sent(scripted, change):
+    response = scripted.http.post(ROUTE, json=BODY | change)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, *change)
