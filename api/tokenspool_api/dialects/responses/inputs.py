@@ -116,7 +116,7 @@ async def history(response_id: str, jobs: JobStore, owner: str | None) -> list[M
     start = messages.pop() if request.continue_final_message and messages else Message(role="assistant")
     answer = {
         "content": start.content + choice.text,
-        "reasoning": choice.reasoning or start.reasoning,
+        "reasoning": (start.reasoning or "") + (choice.reasoning or "") or None,
         "tool_calls": choice.tool_calls or None,
     }
     return [*messages, start.model_copy(update=answer)]

@@ -6,6 +6,7 @@ import pytest
 
 from tests.api.batches.batching import Batches
 from tests.api.dialects.clients import post, say, user
+from tokenspool_shared.store.jobs.records import parse_request
 
 ROUTE = "/v1/responses"
 CONTEXT = 8192
@@ -87,3 +88,13 @@ def test_a_schema_from_zod_is_accepted_and_what_is_unenforced_is_named(scripted)
         "pattern",
         schema,
     )
+
+
+def test_a_chain_keeps_both_parts_of_a_continued_thought(stack):
+    worker, api = stack.worker(wait=False), stack.api()
+    worker.wait_ready()
+    start = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Let me"}]}
+    first = post(api, ROUTE, input=[*user(say("<think>see</think>Yes")), start], continue_final_message=True)
+    second = post(api, ROUTE, input="more", previous_response_id=first["id"])
+    stored = stack.redis.client.hget(f"tokenspool:job-data:job_{second['id'].removeprefix('resp_')}", "request")
+    assert parse_request(stored).messages[1].reasoning == "Let me" + "see"
