@@ -22,6 +22,7 @@ WORKER_FEATURES = frozenset(
         "running_usage",
         "stop_string",
         "stop_token_ids",
+        "token_ceiling",
         "tokenize",
     }
 )

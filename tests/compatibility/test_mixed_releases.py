@@ -52,6 +52,7 @@ def assert_refused(response, *causes):
     [
         ("min_tokens", CHAT | {"min_tokens": 2}),
         ("stop_token_ids", CHAT | {"stop_token_ids": [7]}),
+        ("token_ceiling", CHAT | {"max_tokens": 32_000}),
         ("cache_salt", CHAT | {"cache_salt": "s"}),
         ("running_usage", CHAT | {"stream": True, "stream_options": RUNNING_USAGE}),
         ("continue_final_message", PREFILL | {"continue_final_message": True}),

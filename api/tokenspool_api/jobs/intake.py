@@ -11,6 +11,7 @@ from tokenspool_api.http.gate import Caller
 from tokenspool_api.jobs.catalog import Catalog
 from tokenspool_api.jobs.dialect import JobBody
 from tokenspool_shared.errors import ProblemError, Refusal, StoreFull, StoreUnavailable
+from tokenspool_shared.models import ModelInfo
 from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest, Priority, features_of
 from tokenspool_shared.settings.api import ApiSettings
 from tokenspool_shared.store.constants import WEBHOOK_OUTBOX
@@ -70,6 +71,12 @@ def _priority(asked: Priority | int | None, caller: Caller) -> Priority:
     return asked
 
 
+def _ceiling_needs(request: JobRequest, info: ModelInfo | None) -> set[str]:
+    """An older worker refuses a limit that fills the context, and an agent takes that for too long a prompt."""
+    limit = request.sampling.max_tokens if isinstance(request, GenerateRequest) else None
+    return {"token_ceiling"} if info and limit and limit >= info.context else set()
+
+
 class Intake:
     def __init__(
         self, database: AsyncDatabase, catalog: Catalog, settings: ApiSettings, check_webhook: Callable[[str], None]
@@ -85,7 +92,8 @@ class Intake:
         settings = self._settings
         body = await body.resolved(self._jobs, caller.scope)
         request = await body.to_request(settings)
-        model = (await self._catalog.resolve(body.model, request.kind)).name
+        known = await self._catalog.resolve(body.model, request.kind)
+        model = known.name
         if body.webhook is not None:
             self._check_webhook(body.webhook)
         unenforced = request.unenforced if isinstance(request, GenerateRequest) else ()
@@ -113,7 +121,7 @@ class Intake:
             digest=digest,
             prefixes=prefix_digests(request, caller.owner, model) if settings.cache_routing else (),
             outbox=WEBHOOK_OUTBOX if body.webhook else None,
-            needs=body.needs() | features_of(request),
+            needs=body.needs() | features_of(request) | _ceiling_needs(request, known.info),
         )
 
     async def submit(
