@@ -82,7 +82,7 @@ def create_app(settings: ApiSettings) -> FastAPI:
     catalog, relay = Catalog(database, settings), Relay(jobs, subscriber, settings.keep_alive)
     check_url = partial(check_webhook, settings=settings)
     intake = Intake(database, catalog, settings, check_url)
-    tokenizers = Tokenizers(database, subscriber, catalog, housekeeping)
+    tokenizers = Tokenizers(database, subscriber, catalog, housekeeping, settings.max_redis_fill)
     runner = JobRunner(settings, DIALECTS, jobs, intake, relay, housekeeping, tokenizers)
 
     # A request is matched against these in this order, so the busiest come early.

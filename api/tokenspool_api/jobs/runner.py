@@ -61,12 +61,15 @@ class JobRunner:
             add_header(request, "X-Unenforced-Keywords", ", ".join(record.envelope.unenforced))
         return record
 
-    async def tokenize(self, request: Request, body: JobBody, *, with_pieces: bool = False) -> Tokenized:
+    async def tokenize(
+        self, request: Request, body: JobBody, *, add_special_tokens: bool = True, with_pieces: bool = False
+    ) -> Tokenized:
         """The prompt that this body's job would give the model, however long it is. No job is made."""
         body = await body.resolved(self.jobs, caller_of(request).scope)
         translated = await body.to_request(self.settings)
         assert isinstance(translated, GenerateRequest)
-        return await self.tokenizers.ask(body.model, Tokenize(request=translated, with_pieces=with_pieces))
+        question = Tokenize(request=translated, add_special_tokens=add_special_tokens, with_pieces=with_pieces)
+        return await self.tokenizers.ask(body.model, question)
 
     async def answer(
         self, request: Request, body: JobBody, render: Callable[[JobRecord], Any] | None = None

@@ -19,18 +19,24 @@ _LONGEST_S = 60
 
 class Tokenizers:
     def __init__(
-        self, database: AsyncDatabase, subscriber: Subscriber, catalog: Catalog, housekeeping: Housekeeping
+        self,
+        database: AsyncDatabase,
+        subscriber: Subscriber,
+        catalog: Catalog,
+        housekeeping: Housekeeping,
+        max_fill: float,
     ) -> None:
         self._database = database
         self._subscriber = subscriber
         self._catalog = catalog
         self._housekeeping = housekeeping
+        self._max_fill = max_fill
 
     async def ask(self, name: str | None, question: Question) -> Tokenized:
         """The answer of the model that a request names."""
         model = (await self._catalog.resolve(name, "generate")).name
         needs = features_of(question.request) if isinstance(question, Tokenize) else frozenset()
-        asked = OpenQuestion(self._database, model, question, needs | {"tokenize"})
+        asked = OpenQuestion(self._database, model, question, needs | {"tokenize"}, self._max_fill)
         try:
             async with asyncio.timeout(_LONGEST_S):
                 answer = await self._wait(asked, model)

@@ -100,3 +100,19 @@ def test_a_truncated_count_follows_the_models_stored_defaults(stack):
     ok(admin(api, "PATCH", "/models/scripted/config", {"max_tokens": 7}))
     body = {"messages": [{"role": "user", "content": "a" * 200}], "truncate": {"keep": 3}}
     assert post(api, "/tokenize", **body)["count"] == api.run(**body)["usage"]["prompt_tokens"] == 93
+
+
+@pytest.mark.parametrize("body", [{"prompt": "abcdefgh", "truncate_prompt_tokens": 3}, {"prompt": [97, 98, 99]}])
+def test_a_prompt_is_counted_as_a_completion_would_read_it(scripted, body):
+    assert post(scripted, "/tokenize", **body)["count"] == scripted.run(**body)["usage"]["prompt_tokens"] == 3
+
+
+def test_counting_takes_none_of_the_memory_that_is_kept_for_running_jobs(stack):
+    worker, api = stack.worker(wait=False), stack.api(max_redis_fill=0.1)
+    worker.wait_ready()
+    stack.redis.client.config_set("maxmemory", 5 * stack.redis.client.info("memory")["used_memory"])
+    for path in ("/v1/jobs", "/tokenize", "/v1/messages/count_tokens"):
+        response = api.http.post(path, json={"messages": MESSAGES})
+        assert (path, response.status_code, "store_full" in response.text) == (path, 503, True)
+    stack.redis.client.config_set("maxmemory", 0)
+    assert post(api, "/tokenize", prompt="abc")["count"] == 3

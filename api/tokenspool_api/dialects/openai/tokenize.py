@@ -1,25 +1,23 @@
 """`POST /tokenize` and `/detokenize`, as in vLLM. They make no job."""
 
-from typing import Annotated
-
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
 
 from tokenspool_api.dialects.openai.chat import ChatBody
-from tokenspool_api.http.bodies import Body, Items, json_response, read_json, validate
+from tokenspool_api.dialects.openai.completions import PromptBody, TokenIds
+from tokenspool_api.http.bodies import Body, json_response, read_json, validate
 from tokenspool_api.http.openapi import documented_body
 from tokenspool_api.jobs.runner import JobRunner
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.frozen import Frozen
-from tokenspool_shared.requests import GenerateRequest
-from tokenspool_shared.tokenizing import Detokenize, Tokenize
+from tokenspool_shared.tokenizing import Detokenize
 
 _EXAMPLES = {"prompt": {"prompt": "Hello"}, "chat": {"messages": [{"role": "user", "content": "Hello"}]}}
 
 
-class TokenizePrompt(Body):
-    model: str | None = None
-    prompt: str
+class TokenizePrompt(PromptBody):
+    refused = {name: values for name, values in PromptBody.refused.items() if name != "add_special_tokens"}
+
+    prompt: str | TokenIds
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
@@ -30,7 +28,7 @@ class TokenizeChat(ChatBody):
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: Items[Annotated[int, Field(ge=0, lt=2**31)]]
+    tokens: TokenIds
 
 
 class TokenizeReply(Frozen):
@@ -58,16 +56,12 @@ def router(runner: JobRunner) -> APIRouter:
         body: TokenizePrompt | TokenizeChat
         if value.get("messages") is None:
             body = validate(TokenizePrompt, value)
-            bare = GenerateRequest(prompts=[body.prompt], seed=0)
-            question = Tokenize(
-                request=bare, add_special_tokens=body.add_special_tokens, with_pieces=body.return_token_strs
-            )
-            answer = await runner.tokenizers.ask(body.model, question)
         elif value.get("prompt") is None:
             body = validate(TokenizeChat, value)
-            answer = await runner.tokenize(request, body, with_pieces=body.return_token_strs)
         else:
             raise Refusal("invalid_value", "Send `prompt` or `messages`, not both.", param="prompt")
+        special = not isinstance(body, TokenizePrompt) or body.add_special_tokens
+        answer = await runner.tokenize(request, body, add_special_tokens=special, with_pieces=body.return_token_strs)
         tokens = answer.token_ids
         return json_response(
             TokenizeReply(count=len(tokens), max_model_len=answer.context, tokens=tokens, token_strs=answer.pieces)

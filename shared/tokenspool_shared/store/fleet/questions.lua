@@ -12,6 +12,7 @@ local KEPT_S = 30
 function M.ask(args, question)
   local state, able, worker = key('question', args.id), {}, nil
   local asked = call('HGET', state, 'worker')
+  if not asked and core.memory_fill() >= args.max_fill then return 'store_full' end
   for _, live in ipairs(queue.live_workers(args.model)) do
     if not features.first_missing(live.features, args.needs) then
       able[#able + 1] = live.id

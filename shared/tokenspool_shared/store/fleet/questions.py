@@ -2,9 +2,11 @@
 
 import secrets
 from collections.abc import Set
+from typing import Literal
 
 from pydantic import TypeAdapter
 
+from tokenspool_shared.errors import StoreFull
 from tokenspool_shared.features import by_process
 from tokenspool_shared.models import ModelConfig
 from tokenspool_shared.store.core import Script, key
@@ -12,7 +14,7 @@ from tokenspool_shared.store.database import AsyncDatabase, Database
 from tokenspool_shared.store.features import OlderProcess
 from tokenspool_shared.tokenizing import Answer, Question
 
-_ASK = Script[bool | OlderProcess | None]("fleet.questions.ask")
+_ASK = Script[bool | Literal["store_full"] | OlderProcess | None]("fleet.questions.ask")
 _ANSWER = Script[bool | None]("fleet.questions.answer")
 _QUESTIONS: TypeAdapter[Question] = TypeAdapter(Question)
 _ANSWERS: TypeAdapter[Answer] = TypeAdapter(Answer)
@@ -21,17 +23,26 @@ _ANSWERS: TypeAdapter[Answer] = TypeAdapter(Answer)
 class OpenQuestion:
     """One question as the API sees it. Its answer is announced like the end of a job with its `id`."""
 
-    def __init__(self, database: AsyncDatabase, model: str, question: Question, needs: Set[str]) -> None:
+    def __init__(
+        self, database: AsyncDatabase, model: str, question: Question, needs: Set[str], max_fill: float
+    ) -> None:
         self.id = f"question_{secrets.token_hex(16)}"
         self._database = database
         self._question = question.to_json()
-        self._arguments = by_process(needs) | {"id": self.id, "model": model, "draw": secrets.randbits(30)}
+        self._arguments = by_process(needs) | {
+            "id": self.id,
+            "model": model,
+            "draw": secrets.randbits(30),
+            "max_fill": max_fill,
+        }
 
     async def ask(self) -> bool:
         """Send the question, or send it again. False where the model has no ready worker."""
         sent = await self._database.run(_ASK, self._arguments, self._question)
         if isinstance(sent, OlderProcess):
             raise sent.error()
+        if sent == "store_full":
+            raise StoreFull
         return bool(sent)
 
     async def answer(self) -> Answer | None:
