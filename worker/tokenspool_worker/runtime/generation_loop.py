@@ -1,11 +1,12 @@
 """The loop for jobs that generate text, from their claim to their last token."""
 
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenspool_shared.errors import Refusal
+from tokenspool_shared.errors import Problem, Refusal
 from tokenspool_shared.events import LoggedTokens, StartedEvent
 from tokenspool_shared.models import EngineLoad, ModelConfig, ModelInfo
 from tokenspool_shared.requests import PRIORITIES, GenerateRequest, JobRequest, Sampling
@@ -21,6 +22,8 @@ from tokenspool_worker.text.learning import learn_chat_format
 from tokenspool_worker.text.plan import Plan, can_resume
 from tokenspool_worker.text.planning import plan_job
 from tokenspool_worker.text.sampling import job_defaults
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -166,22 +169,38 @@ class GenerationLoop(Loop):
         return updates is not None
 
     def _apply(self, update: Update, member: _Member, write_of: Callable[[Attempt], Write]) -> None:
-        attempt, generation = member.attempt, member.generation
+        attempt = member.attempt
         if update.cached_tokens or update.drafted_tokens:
             write_of(attempt).counts |= member.count(update)
-        if (update.token_ids or not update.error) and (logged := generation.feed(update)):
-            write_of(attempt).events.append(member.usage.added_to(logged) if member.usage else logged)
+        try:
+            finished = self._read(update, member, write_of)
+        except Exception as error:
+            # The same tokens would raise on the next worker too, so the job ends here and the others go on.
+            logger.exception("Could not read a job's output", extra={"job_id": attempt.claim.job_id})
+            message = f"The worker could not read the model's output: {type(error).__name__}. Its log has more."
+            write_of(attempt).ending = Problem(code="internal_error", message=message, status=500)
+            self._remove(attempt)
+            return
         if update.error:
             write_of(attempt).ending = update.error
             self._remove(attempt)
-        elif generation.is_finished(update.id):
+        elif finished:
             del self._by_sequence[update.id]
             if not update.finish:
                 self._engine.abort(update.id)
-            if generation.done:
-                write_of(attempt).ending = generation.output()
-            elif sequence := generation.follow_up(update.id):
-                threading.Thread(target=self._follow_up, args=(member, sequence), name="segment", daemon=True).start()
+
+    def _read(self, update: Update, member: _Member, write_of: Callable[[Attempt], Write]) -> bool:
+        """Give an update to the job's text layer, and say whether that has finished with the sequence."""
+        attempt, generation = member.attempt, member.generation
+        if (update.token_ids or not update.error) and (logged := generation.feed(update)):
+            write_of(attempt).events.append(member.usage.added_to(logged) if member.usage else logged)
+        if update.error or not generation.is_finished(update.id):
+            return False
+        if generation.done:
+            write_of(attempt).ending = generation.output()
+        elif sequence := generation.follow_up(update.id):
+            threading.Thread(target=self._follow_up, args=(member, sequence), name="segment", daemon=True).start()
+        return True
 
     def _check_full(self) -> None:
         if self._engine.load().full != self._full:
