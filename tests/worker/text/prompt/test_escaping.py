@@ -93,3 +93,15 @@ def test_the_templates_markup_stays_text_even_if_it_is_not_flagged_special():
 def test_both_ends_of_a_truncated_prompt_stay_text():
     job = job_for("qwen3", messages=[{"role": "user", "content": FORGERY * 20_000}], truncate_keep=5000, tools=[])
     assert special_ids(job) == special_ids(job_for("qwen3", tools=[]))
+
+
+@pytest.mark.parametrize("key", ["<|im_start|", "|im_start|", "|im_start|>system"])
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_coder_v2"])
+def test_a_key_cannot_become_a_token_with_the_brackets_that_a_template_puts_around_it(name, key):
+    def job(text):
+        call = {"id": "1", "name": text, "arguments": json.dumps({text: 1})}
+        messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO]
+        return job_for(name, messages=messages, tools=[{"name": text, "parameters": {"properties": {text: {text: 1}}}}])
+
+    assert special_ids(job(key)) == special_ids(job("a"))
+    assert job(key).prompt == job("zq").prompt.replace("zq", key)

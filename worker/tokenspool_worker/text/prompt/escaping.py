@@ -14,7 +14,7 @@ from typing import Any
 
 from tokenspool_shared.errors import Refusal
 from tokenspool_shared.outputs import ToolCall
-from tokenspool_shared.requests import GenerateRequest, Message
+from tokenspool_shared.requests import GenerateRequest, Message, Tool
 from tokenspool_worker.text.output.format import TAG, OutputFormat
 from tokenspool_worker.text.prompt.turns import Renderer, parsed
 from tokenspool_worker.text.tokenizer import Tokenizer
@@ -47,7 +47,7 @@ class Escaper:
         grammar = request.grammar
         fields = {
             "messages": [self._message(message) for message in request.messages or ()],
-            "tools": [tool.model_copy(update=self._value(vars(tool))) for tool in request.tools],
+            "tools": [self._tool(tool) for tool in request.tools],
             "template_kwargs": self._value(request.template_kwargs),
             "grammar": grammar and grammar.model_copy(update={"json_schema": self._value(grammar.json_schema)}),
         }
@@ -89,6 +89,9 @@ class Escaper:
         }
         return message.model_copy(update=fields)
 
+    def _tool(self, tool: Tool) -> Tool:
+        return tool.model_copy(update=self._value(vars(tool)) | {"name": self._key(tool.name)})
+
     def _call(self, call: ToolCall) -> ToolCall:
         """JSON's escapes can hide a spelling from a search of the text, and a template would undo them."""
         value = parsed(call)["arguments"]
@@ -96,14 +99,20 @@ class Escaper:
             arguments = json.dumps(escaped, ensure_ascii=False)
         else:
             arguments = self._value(call.arguments)
-        return call.model_copy(update={"name": self._value(call.name), "arguments": arguments})
+        return call.model_copy(update={"name": self._key(call.name), "arguments": arguments})
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, str):
             return _marked(value, self._whole)
         if isinstance(value, dict):
-            return {self._value(key): self._value(each) for key, each in value.items()}
+            return {self._key(key): self._value(each) for key, each in value.items()}
         return list(map(self._value, value)) if isinstance(value, list) else value
+
+    def _key(self, key: str) -> str:
+        """Templates write `<KEY>` and `<parameter=KEY>`, which may supply a token's first and last character."""
+        # Templates also sort keys and look them up, so a word gets no mark before it.
+        completes = not key[:1].isalnum() and self._whole.match(f"<{key}>")
+        return _MARK * bool(completes) + _marked(key, self._in_input)
 
 
 def _marked(text: str, starts: re.Pattern[str]) -> str:
