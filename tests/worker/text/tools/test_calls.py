@@ -6,6 +6,7 @@ import pytest
 
 from tests.worker.text.scripts import make_job, refusal_of, settled
 from tests.worker.text.templates import FAMILIES, TOOLS, calls_of, job_for, own_turn
+from tokenspool_worker.text.output.cursor import Cursor
 
 OSLO = '{"city": "Oslo"}'
 CALL = f'{{"name": "weather", "arguments": {OSLO}}}'
@@ -190,3 +191,26 @@ def test_tools_that_cannot_be_served_are_refused_by_name(fields, param, words):
     problem = refusal_of(**{"tools": TOOLS} | fields)
     assert problem.param == param
     assert words in problem.message
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "repeated", "ending"),
+    [
+        ("qwen3", "<think>", f"<tool_call>{TIME}</tool_call>\n", "</think>No."),
+        ("qwen3", "<think>", '{"arguments": ', ""),
+        ("qwen3", "", '{"type": ', ""),
+        ("olmo3_instruct", "", "time()\n", "No."),
+    ],
+)
+def test_a_model_that_repeats_itself_is_read_in_linear_time(name, opening, repeated, ending, monkeypatch):
+    looks, sees = [], Cursor.sees
+    monkeypatch.setattr(Cursor, "sees", lambda *arguments: looks.append(1) or sees(*arguments))
+
+    def work(count):
+        job, text = job_for(name, special=False), repeated * count
+        looks.clear()
+        choice = job.run(job.tokenizer.encode(opening + text + ending))[1]
+        assert (text.strip() in (choice.reasoning or choice.text), choice.tool_calls) == (True, [])
+        return len(looks)
+
+    assert work(40) < 2.2 * work(20)

@@ -68,6 +68,8 @@ class CallReader:
         self._marked = False
         # The markup was followed by an envelope or a tool's name.
         self._begun = False
+        # Up to here the text has been read as calls or their values. To try each of those again would be quadratic.
+        self._tried = 0
         # Where the JSON that is being passed on began, and how much of it has been.
         self._json_start: int | None = None
         self._json_length = 0
@@ -102,12 +104,16 @@ class CallReader:
     def end_output(self) -> Reading[bool]:
         """Whether whole calls of tools on offer stand here, after which the model stops."""
         cursor, start = self._cursor, self._cursor.position
+        if start < self._tried:
+            return False
         rules = self._rules.model_copy(update={"most": None})
         trial = CallReader(cursor, self._output, rules, self._schemas, Transcript(""))
         trial._trial = self.undecided = True
         found = (yield from trial.read(line_start=True)) and (yield from cursor.peek()) == END
         cursor.position, self.undecided = start, False
-        return found and not (trial.cut_off or cursor.cut_short)
+        found = found and not (trial.cut_off or cursor.cut_short)
+        self._tried = 0 if found else trial._tried
+        return found
 
     def _skip_if_cut_short(self) -> None:
         """Markup that a limit cut in two is no answer."""
@@ -218,6 +224,8 @@ class CallReader:
     def _envelope(self, call: CallFormat) -> Reading[bool]:
         """Read `{"name": ..., "arguments": {...}}`, with its keys in any order."""
         cursor, start = self._cursor, self._cursor.position
+        if not self._marked and start < self._tried:
+            return False
         if self._marked and self._enforcer:
             self._begun = True
             self._enforcer.begin_envelope(start)
@@ -251,7 +259,11 @@ class CallReader:
 
     def _value(self) -> Reading[str]:
         parts: list[str] = []
-        return "".join(parts) if (yield from ValueReader(self._cursor, parts.append).read()) else ""
+        nests = yield from self._cursor.sees("{", "[")
+        whole = yield from ValueReader(self._cursor, parts.append).read()
+        if nests:
+            self._tried = self._cursor.position
+        return "".join(parts) if whole else ""
 
     def _add_whole(self, name: str, arguments: str, position: int) -> bool:
         if self._enforcer:
@@ -274,7 +286,9 @@ class CallReader:
         self._json_start = None
 
     def _ended(self, call: CallFormat) -> bool:
-        self.whole_calls += not self.cut_off
+        if not self.cut_off:
+            self.whole_calls += 1
+            self._tried = self._cursor.position
         self.undecided = False
         # What joins two messages is for the turn's reader.
         between = "" if self._output.answer_open else call.between
