@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tokenspool_shared.requests import Grammar
 from tokenspool_worker.text.output.context import Context
 from tokenspool_worker.text.output.cursor import END, Cursor, Reading, Sink, read_header
-from tokenspool_worker.text.output.format import OutputFormat
+from tokenspool_worker.text.output.format import OutputFormat, pieces
 from tokenspool_worker.text.output.transcript import Transcript
 from tokenspool_worker.text.tools.calls import CallReader
 from tokenspool_worker.text.tools.enforcement import CallGrammars, EagerEnforcer, Enforcer, WrongCall
@@ -88,6 +88,9 @@ class Reader:
         self._owes = bool(expected.answer or (rules and rules.required))
         self._preamble = ""
         self._message_start = 0
+        # What may begin a later thought. `<think>` does not, since answers speak of it.
+        reopens = expected.may_think and self._format.thought_open.strip() != OutputFormat().thought_open
+        self._reopeners = pieces(self._format.thought_open)[:1] if reopens else ()
         self._steps = self._turn()
 
     @property
@@ -134,6 +137,7 @@ class Reader:
         while True:
             may_think = self._expected.may_think and not self._in_answer
             if (may_think and (yield from cursor.markup(output.thought_open))) or self.thinking:
+                self._thought.add("" if self.thinking else "\n")
                 yield from self._think()
                 yield from cursor.some_of(output.separator)
                 # White space belongs to a header, but only pads an answer.
@@ -146,10 +150,12 @@ class Reader:
     def _think(self) -> Reading[None]:
         cursor, close = self._cursor, self._format.thought_close.strip()
         starts = self.calls.starts if self.calls and self._finds_strays else ()
+        # A model may go on to its next message and leave the thought open.
+        headers = (self._format.separator, self._format.answer_open)
         self.thinking = True
-        while (found := (yield from cursor.until((close, *starts), self._add_thought))) != END:
-            if found == close:
-                cursor.position += len(close)
+        while (found := (yield from cursor.until((close, *headers, *starts), self._add_thought))) != END:
+            if found == close or found in headers:
+                cursor.position += len(close) if found == close else 0
             elif not (self.calls and (yield from self.calls.end_output())):
                 cursor.position += 1
                 self._add_thought(found[0])
@@ -161,13 +167,15 @@ class Reader:
         """Read text and calls, and say whether another message follows."""
         cursor, output, calls = self._cursor, self._format, self.calls
         self._message_start = cursor.position
-        stops = calls.starts if calls else ()
+        stops = (calls.starts if calls else ()) + (() if output.answer_open else self._reopeners)
         stops += ("\n",) if self._finds_strays else ()
         boundary = (output.thought_close.strip(), output.separator) if output.answer_open else ()
         line_start, self._in_answer = not self._in_answer, False
         if line_start and cursor.cut_short and (output.answer_open or cursor.position in self.special):
             # A limit has cut a header or the thought's opening in two.
             return False
+        if line_start and (yield from self._sees_thought()):
+            return True
         if line_start and output.answer_open and not (yield from cursor.markup(output.answer_open)):
             if calls and (yield from calls.read(line_start=True)):
                 line_start = False
@@ -178,7 +186,7 @@ class Reader:
                 line_start = False
                 continue
             found = yield from cursor.until(stops + boundary, self._add_text)
-            if found == END or found in boundary:
+            if found == END or found in boundary or (found in self._reopeners and (yield from self._sees_thought())):
                 return found != END
             line_start = found == "\n"
             if (line_start or not (calls and (yield from calls.read(line_start=False)))) and not (
@@ -187,6 +195,13 @@ class Reader:
                 cursor.position += 1
                 self._add_text(found[0])
         return False
+
+    def _sees_thought(self) -> Reading[bool]:
+        """Whether special tokens open a thought here."""
+        cursor, start = self._cursor, self._cursor.position
+        found = bool(self._reopeners) and (yield from cursor.markup(self._format.thought_open))
+        places, cursor.position = range(start, cursor.position), start
+        return found and not self.special.isdisjoint(places)
 
     def _add_thought(self, text: str) -> None:
         self._thought.add(self._without_special(text))
