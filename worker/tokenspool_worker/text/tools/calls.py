@@ -20,12 +20,13 @@ from tokenspool_worker.text.output.transcript import Transcript
 from tokenspool_worker.text.tools.arguments import ArgumentReader
 from tokenspool_worker.text.tools.enforcement import Enforcer, WrongCall
 from tokenspool_worker.text.tools.rules import CallRules
-from tokenspool_worker.text.tools.schemas import Schema
-from tokenspool_worker.text.tools.values import QUOTES, ValueReader
+from tokenspool_worker.text.tools.schemas import Schema, argument_types
+from tokenspool_worker.text.tools.values import QUOTES, ValueReader, escaped
 
 _NAME = re.compile(r"[\w.-]*")
 _FENCE = "```"
-_ARGUMENT_KEYS = ("arguments", "parameters")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_ENVELOPE_KEYS = ("id", "type", "function")
 
 
 class CallReader:
@@ -96,6 +97,9 @@ class CallReader:
             filler = yield from cursor.accept(*self._fillers)
             if not filler:
                 break
+            if filler == _FENCE:
+                # Another fence would open a block of the answer's.
+                self._fillers = [each for each in self._fillers if each != _FENCE]
             self._listed = None if is_tag(filler) else self._listed
         self._listed, self._fillers = None, []
         self._skip_if_cut_short()
@@ -159,7 +163,7 @@ class CallReader:
             if (yield from cursor.piece("{")):
                 cursor.position -= 1
                 found = yield from self._envelope(call if call.name_key else DESCRIBED_CALLS)
-                self._fillers += [_FENCE] * bool(fence) + ["]"] * bool(bracket) + [",", ";"] if found else []
+                self._fillers += [_FENCE] * bool(fence) + ["]"] * bool(bracket) + [",", ";", "}"] if found else []
                 return found and self._ended(call)
         cursor.position = after_opener
         if call.name_key or not (self._marked or (anywhere and (line_start or opener))):
@@ -232,10 +236,14 @@ class CallReader:
         cursor.position += 1
         argument_keys = (call.arguments_key, *_ARGUMENT_KEYS)
         name, arguments, opened = None, None, False
+        # Some models double the braces, and some put the arguments beside the name.
+        if self._marked:
+            yield from cursor.accept("{")
+        beside: list[tuple[str, str]] = []
         while (yield from cursor.piece(*QUOTES)):
             cursor.position -= 1
             key = _string((yield from self._value()))
-            if not (self._marked or opened or key in (call.name_key, "id", "type", *argument_keys)):
+            if not (self._marked or opened or key in (call.name_key, *_ENVELOPE_KEYS, *argument_keys)):
                 return False
             if not (yield from cursor.piece(":")):
                 break
@@ -243,19 +251,26 @@ class CallReader:
             if key in argument_keys and name and not opened and (yield from cursor.sees("{")):
                 yield from self._add_streamed(name, call, None, start)
                 opened = True
+            elif key == "function" and not name and (yield from cursor.accept("{")):
+                # OpenAI's form, in which this key holds the envelope.
+                self._tried = cursor.position
             elif key == call.name_key and not opened:
                 name = _string((yield from self._value()))
                 if name not in self._names and (self._trial or not self._marked):
                     return False
             elif (value := (yield from self._value())) and key in argument_keys:
                 # Some models write the arguments as a string of JSON, and some write null for none.
-                arguments = value if value.startswith("{") else _string(value) or "{}"
+                arguments = value if value[0] in "{[" and value != "[]" else _string(value) or "{}"
+            elif value and key:
+                beside.append((key, value))
             yield from cursor.piece(",")
         # A call whose arguments are whole stands, even where its last brace is missing.
         closed = yield from cursor.piece("}")
         if opened or not (closed and name and (arguments or self._marked)):
             return opened
-        return self._add_whole(name, arguments or "{}", start)
+        listed = argument_types(self._schemas.get(name, {}))
+        pairs = (f'"{escaped(key)}": {value}' for key, value in beside if key in listed or key not in _ENVELOPE_KEYS)
+        return self._add_whole(name, arguments or f"{{{', '.join(pairs)}}}", start)
 
     def _value(self) -> Reading[str]:
         parts: list[str] = []
