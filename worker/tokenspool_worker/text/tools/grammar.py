@@ -57,6 +57,16 @@ def call_grammar(call: CallFormat, schemas: Mapping[str, Schema], markers: Mappi
     return builder.finish(f"{literal(lead) + '?' if lead else ''} {builder.exact(opener)} ({' | '.join(calls)})")
 
 
+def _alternatives(node: Schema, root: Schema) -> list[Any]:
+    """The schemas that a node only stands for. A `oneOf` has been refused unless its schemas exclude each other."""
+    match [*_CONSTRAINTS & node.keys()]:
+        case ["$ref"] if (target := resolve(node["$ref"], root)) is not None:
+            return [target]
+        case [key] if key in ("anyOf", "oneOf") or (key == "allOf" and len(node[key]) == 1):
+            return list(node[key])
+    return []
+
+
 @dataclass(frozen=True, slots=True)
 class _Scope:
     """One tool's schema, and how its model writes values. `keyed` is None for JSON."""
@@ -99,34 +109,38 @@ class _Builder(LarkWriter):
         return self._values[key]
 
     def _branches(self, node: Any, scope: _Scope) -> Iterator[Schema]:
-        """Schemas that together admit what `node` does. Each has one `type` or one `const`, or is left as it is."""
-        pending, seen = [node], set()
+        """Schemas that together admit what `node` does. Each has one `type`, or is left as it is."""
+        pending, seen = [(node, frozenset(ALL_TYPES))], set()
         while pending:
-            node = pending.pop()
-            if node is False or id(node) in seen:
+            node, types = pending.pop()
+            if node is False or (id(node), types) in seen:
                 continue
-            seen.add(id(node))
+            seen.add((id(node), types))
             node = node if isinstance(node, dict) else _ANYTHING
+            named = node.get("type", sorted(types))
+            named = named if isinstance(named, list) else [named]
+            types &= {*named, *["integer"] * ("number" in named)}
             constraints = _CONSTRAINTS & node.keys()
-            named = node.get("type", sorted(ALL_TYPES - {"integer"}))
-            types = named if isinstance(named, list) else [named]
-            if constraints == {"anyOf"} and ("type" not in node or node is scope.root):
-                pending += node["anyOf"]
-            elif constraints == {"$ref"} and (target := resolve(node["$ref"], scope.root)) is not None:
-                pending.append(target)
+            if parts := _alternatives(node, scope.root):
+                pending += [(part, types) for part in parts]
             elif constraints in ({"enum"}, {"const"}):
-                values = node["enum"] if "enum" in node else [node["const"]]
-                yield from ({"const": value} for value in values if types_of_value(value) & {*types})
+                # Values of one type share a branch, since a rule for each would pass llguidance's limits.
+                values: dict[str, list[Any]] = {}
+                for value in node["enum"] if "enum" in node else [node["const"]]:
+                    if fits := types_of_value(value) & types:
+                        values.setdefault(max(fits), []).append(value)
+                yield from ({"type": each, "enum": listed} for each, listed in values.items())
             elif constraints <= set().union(*_KEYWORDS.values()):
-                yield from (node | {"type": each} for each in types)
-            else:
-                yield node
+                distinct = types - {"integer"} if "number" in types else types
+                yield from (node | {"type": each} for each in sorted(distinct))
+            elif types:
+                yield node if types == ALL_TYPES else node | {"type": sorted(types)}
 
     def _kind(self, branch: Schema) -> str | None:
         """The one type of a branch that this builder can write out, which llguidance's JSON cannot do as freely."""
         constraints = _CONSTRAINTS & branch.keys()
-        if constraints == {"const"}:
-            return min(types_of_value(branch["const"]) - {"array", "object"}, default=None)
+        if constraints == {"enum"}:
+            return None if branch["type"] in ("array", "object") else str(branch["type"])
         listed = branch.get("properties", {})
         simple = constraints <= set().union(*_KEYWORDS.values()) and isinstance(branch.get("items", {}), dict)
         tracked = len(listed) <= _MOST_KEYS and all(name in listed for name in branch.get("required", ()))
@@ -145,8 +159,7 @@ class _Builder(LarkWriter):
                 items = item if most == 1 else f'{item} (WS? "," {item}){more}'
                 return '"[" WS? "]"' if most == 0 else f'"[" ({items}){"" if least else "?"} WS? "]"'
             case "boolean" | "null":
-                values = [branch["const"]] if "const" in branch else [True, False]
-                values = [None] if branch.get("type") == "null" else values
+                values = [None] if branch["type"] == "null" else branch.get("enum", [True, False])
                 return either(
                     literal(write(v)) for v in values for write in (json.dumps, repr)[: 1 + bool(scope.keyed)]
                 )

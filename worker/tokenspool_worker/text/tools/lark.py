@@ -14,7 +14,7 @@ STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 # White space is bounded, since a small model would pad for ever.
 _PREAMBLE = r"""ANY: /(?s:.*)/
 WS: /[ \t]{1,2}| ?\n\n?[ \t]{0,24}/
-KEY: /[A-Za-z_][A-Za-z0-9_]*/"""
+KEY: /[A-Za-z0-9_.$@-]+/"""
 # A surrogate is admitted only as half of a pair.
 _CODE_POINT = r"\\u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}\\(?-i:u)d[c-f][0-9a-f]{2})"
 _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
@@ -91,7 +91,7 @@ class LarkWriter:
             # With no escapes, a string may hold its own quote anywhere but before what ends a value.
             texts = {quote: rf"({body} & ~(ANY {literal(quote)} /\s*[,)]/ ANY))" for quote in QUOTES}
             return either(self._named("T", f"{literal(q)} {text} {literal(q)}") for q, text in texts.items())
-        if branch.keys().isdisjoint({"const", "format", "pattern"}):
+        if branch.keys().isdisjoint({"enum", "format", "pattern"}):
             # llguidance's own strings admit few escapes.
             controls = "" if keyed else r"\x00-\x1f"
             for quote in QUOTES if keyed else QUOTES[:1]:
@@ -100,7 +100,7 @@ class LarkWriter:
             return either(options)
         if keyed and body:
             options.append(self._named("T", rf""" "'" ({body} & /[^'\\]*/) "'" """))
-        keywords = {key: branch[key] for key in ("type", "const", *STRING_KEYWORDS) if key in branch}
+        keywords = {key: branch[key] for key in ("type", "enum", *STRING_KEYWORDS) if key in branch}
         return either([*options, self._named("json", f"%json {json.dumps(keywords)}")])
 
 
@@ -111,8 +111,8 @@ def _count(branch: Schema) -> str:
 
 def string_body(branch: Schema) -> str | None:
     """A terminal for the characters of a string, or None where only llguidance's JSON knows its constraints."""
-    if "const" in branch:
-        return literal(branch["const"])
+    if "enum" in branch:
+        return either(map(literal, branch["enum"]))
     patterns = []
     if "format" in branch:
         patterns.append(_FORMATS.get(branch["format"]))
