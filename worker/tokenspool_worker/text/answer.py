@@ -106,7 +106,10 @@ class Answer:
 
     def finish(self, reason: FinishReason) -> None:
         """End the answer, and release whatever the stages held back."""
-        self._read(self._stops.flush())
+        held = self._stops.flush()
+        # After a call, the start of the template's own ending is markup that a limit cut in two.
+        if not (self._transcript.call_count and any(end.startswith(held) for end in self._turn_ends)):
+            self._read(held)
         if reader := self._reader:
             self._cursor.cut_short = True
             self._read(END)
