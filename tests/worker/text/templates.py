@@ -83,6 +83,6 @@ def _after(cue, whole):
     length = next((place for place, pair in enumerate(zip(cue, whole, strict=False)) if len({*pair}) > 1), len(cue))
     shared = re.sub(r"<[^<>]*\Z", "", cue[:length])
     # One template ends even a finished turn with its cue.
-    text, unwritten = whole[len(shared) :].removesuffix(cue), cue[len(shared) :]
-    # The prompt opens a thought that the template leaves out of a finished turn.
-    return "</think>" + text if unwritten.strip() == "<think>" and "</think>" not in text else text
+    text = whole[len(shared) :].removesuffix(cue)
+    # The prompt opens a thought that the template leaves out of a finished turn, or leaves to its text to close.
+    return "</think>" + text if cue.rstrip().endswith("<think>") and "</think>" not in text else text

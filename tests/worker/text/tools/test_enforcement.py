@@ -245,8 +245,9 @@ def test_a_call_is_streamed_only_where_a_failover_could_continue_it(info, stream
     assert (sum(bool(entry.event.tool_calls) for entry in log) > 1) == streamed
     assert [each for entry in log for each in entry.event.logprobs] == choice.logprobs
     assert len(choice.logprobs) == choice.tokens
-    assert can_resume(job.plan, INFO)
-    assert can_resume(job.plan, INFO.model_copy(update=LIKE_VLLM)) != streamed
+    other = INFO.model_copy(update={"context": 20_000})
+    assert can_resume(job.plan, other)
+    assert can_resume(job.plan, other.model_copy(update=LIKE_VLLM)) != streamed
 
 
 def test_beside_a_strict_tool_another_takes_any_arguments():
