@@ -34,5 +34,7 @@ end
 
 -- Answers an `OlderProcess`, or nothing. A job that needs no feature costs no call.
 function M.older_process(args)
-  return args.api_needs and lacking_api(args.api_needs) or args.needs and lacking_worker(args.needs, args.model) or false
+  return args.api_needs and lacking_api(args.api_needs)
+    or args.needs and lacking_worker(args.needs, args.model)
+    or false
 end

@@ -101,13 +101,19 @@ def test_decoding_is_greedy_until_an_option_asks_for_sampling(given, temperature
         ({"typical_p": 0.5}, "typical_p"),
         ({"best_of": 2}, "best_of"),
         ({"top_p": 2}, "parameters.top_p"),
-        ({"max_new_tokens": 9000}, "8192"),
         ({"grammar": {"type": "regex", "value": "("}}, "parameters.grammar"),
     ],
 )
 def test_a_refusal_is_a_validation_error(hub, stream, options, words):
     with pytest.raises(ValidationError, match=words):
         hub.text_generation("go", stream=stream, **options)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_only_the_prompt_must_fit_the_context(hub, stream):
+    assert "".join(hub.text_generation("[say:Yes]", stream=stream, max_new_tokens=9000)) == "Yes"
+    with pytest.raises(ValidationError, match="8192"):
+        hub.text_generation("a" * 9000, stream=stream)
 
 
 @pytest.mark.parametrize("stream", [False, True])
