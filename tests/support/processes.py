@@ -14,7 +14,9 @@ from pathlib import Path
 import redis
 
 ROOT = Path(__file__).parents[2]
-_PORTS = itertools.islice(itertools.cycle(range(12_000, 32_000)), os.getpid() % 100 * 200, None)
+# Two runs side by side take ranges of their own, since a port is free between its choice and its server's start.
+_FIRST_PORT = int(os.environ.get("TEST_FIRST_PORT", 12_000))
+_PORTS = itertools.islice(itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 10_000)), os.getpid() % 50 * 200, None)
 
 
 def free_port():

@@ -15,7 +15,7 @@ from tokenspool_shared.errors import Refusal
 from tokenspool_shared.requests import Grammar, Sampling
 
 # What a user may count on. docs/engines.md has the same table.
-EVERYWHERE = {"logprobs", "logit_bias", "min_p", "json_schema", "choice"}
+EVERYWHERE = {"logprobs", "logit_bias", "min_p", "min_tokens", "json_schema", "choice"}
 CAPABILITIES = {
     "transformers": EVERYWHERE | {"regex", "lark", "prompt_logprobs", "resume_grammar", "resume_penalties"},
     "vllm": EVERYWHERE | {"regex", "lark", "prompt_logprobs"},
