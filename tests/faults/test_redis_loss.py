@@ -57,7 +57,12 @@ def test_thirty_seconds_of_silence_lose_nothing_though_old_connections_stay_dead
 
         watched.assert_whole()
         api.wait_ready()
-        assert {job["status"] for job in pool.map(api.wait_job, queued)} == {"completed"}
+
+        def status(job):
+            # A command that was sent just before the end may yet time out, and the API then answers 503 for a moment.
+            return api.http.get(f"/v1/jobs/{job['id']}").json().get("status")
+
+        wait_until(lambda: set(pool.map(status, queued)) == {"completed"}, interval=0.5)
 
 
 def test_a_worker_cut_off_from_redis_loses_its_job_and_returns(stack, start, proxy):
