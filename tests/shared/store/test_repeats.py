@@ -74,7 +74,7 @@ def use_jobs(store, worker):
 
 
 def use_questions(store):
-    question = OpenQuestion(store.async_database, MODEL, Detokenize(token_ids=[97]), {"tokenize"})
+    question = OpenQuestion(store.async_database, MODEL, Detokenize(token_ids=[97]), {"tokenize"}, max_fill=1)
     assert store.run(question.ask())
     QuestionStore(store.database).answer(question.id, Tokenized(text="a", context=1))
     assert store.run(question.answer()).text == "a"
